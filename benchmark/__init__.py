@@ -1,0 +1,1 @@
+"""A benchmark for concept erasure in text-to-image diffusion models."""

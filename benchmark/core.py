@@ -1,0 +1,54 @@
+"""The few types that suites, attacks, judges and the runner share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]  # height x width x RGB
+Scores = dict[str, Any]  # column name to a JSON value
+
+
+@dataclass(frozen=True)
+class Case:
+    """One image to draw."""
+
+    number: int
+    prompt: str
+    seed: int
+    concept: str = ""  # what the image should show; empty when the prompt is about none of the suite's concepts
+    sample: int = 0  # which slice of the seed's noise
+    edit: str = ""  # in an editing attack, the phrase to add: "wearing a crown"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one edited model erases."""
+
+    name: str
+    concepts: tuple[str, ...]
+    keep: tuple[str, ...] = ()  # the concepts that its method is told to preserve
+    neighbours: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image and what a judge is asked about it."""
+
+    pixels: Pixels
+    concept: str = ""
+    prompt: str = ""
+    edit: str = ""  # the thing that an edit should have added: "crown"
+    choices: tuple[str, ...] = ()  # in a bias suite, the attributes to choose one of
+    reference: Pixels | None = None  # given only to judges that ask for it
+
+
+class Judge(Protocol):
+    """Scores pictures. Built as `Judge(device, **options)`, which loads its weights or raises `BadInput`."""
+
+    identity: str  # names the weights and the preprocessing, alike on every machine: it is part of the protocol
+    needs_reference: bool
+
+    def score(self, pictures: Sequence[Picture]) -> list[Scores]: ...

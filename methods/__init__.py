@@ -1,0 +1,1 @@
+"""Erasure methods, a file each, and the helpers that they share."""

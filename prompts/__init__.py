@@ -1,0 +1,1 @@
+"""The built-in suites and their word lists: data, not code."""
