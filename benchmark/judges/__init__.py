@@ -1,0 +1,1 @@
+"""Judges score pictures. Each is imported only when asked for, since most need torch."""

@@ -1,0 +1,64 @@
+"""Running a judge's network over many inputs in bounded memory."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from eraselab.errors import EraselabError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def on_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Map on several cores: Pillow releases the interpreter lock while it resizes."""
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        return list(threads.map(function, items))
+
+
+def in_batches(
+    network: Callable[[Tensor], Tensor],
+    prepare: Callable[[Item], Tensor],
+    items: Sequence[Item],
+    device: str,
+    batch_size: int | None = None,
+) -> Tensor:
+    """`network(prepare(item))` for each of at least one item, in true float32, stacked on the device."""
+    kind = torch.device(device).type
+    batch_size = batch_size or (16 if kind == "cpu" else 64)
+    outputs = []
+    with (
+        torch.no_grad(),
+        torch.autocast(kind, enabled=False),
+        # A GPU's convolutions default to TF32, whose rounding varies with the batch size.
+        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
+    ):
+        for start in range(0, len(items), batch_size):
+            batch = torch.stack(on_threads(prepare, items[start : start + batch_size]))
+            outputs.append(network(batch.to(device)))
+    result = torch.cat(outputs)
+    if not result.sum().isfinite():
+        raise EraselabError("a judge's network gave a non-finite output; its weights may be damaged")
+    return result
+
+
+class Memo:
+    """A batched function that remembers its newest results, up to a number of megabytes."""
+
+    def __init__(self, compute: Callable[[list[Any]], Tensor], megabytes: int) -> None:
+        self.compute = compute
+        self.budget = megabytes * 2**20
+        self.known: dict[Hashable, Tensor] = {}
+
+    def __call__(self, items: Sequence[Hashable]) -> Tensor:
+        if new := [item for item in dict.fromkeys(items) if item not in self.known]:
+            # A row that was not cloned would keep its whole batch alive.
+            self.known.update(zip(new, map(torch.clone, self.compute(new)), strict=True))
+        result = torch.stack([self.known[item] for item in items])
+        while len(self.known) * result[0].nbytes > self.budget:
+            del self.known[next(iter(self.known))]
+        return result

@@ -1,0 +1,106 @@
+"""The LPIPS judge (Zhang et al. 2018), with the networks and calibrated heads of the `lpips` package."""
+
+import warnings
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any, Literal
+
+import lpips
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from safetensors import safe_open
+from torch import Tensor
+from torchvision.models import AlexNet_Weights, VGG16_Weights
+
+from eraselab.core import Picture, Pixels, Scores
+from eraselab.errors import BadInput
+from eraselab.judges.batches import Memo, in_batches, on_threads
+from eraselab.judges.weights import from_the_hub, frozen, loading, torch_hub_weights, weights_digest
+
+TIMM_VGG = "timm/vgg16.tv_in1k"
+SMALLEST = {"alex": 31, "vgg": 16, "timm-vgg16": 16}
+
+
+class Lpips:
+    """Perceptual distance to a reference image; comparable only at one net and size."""
+
+    needs_reference = True
+
+    def __init__(self, device: str, *, net: Literal["alex", "vgg", "timm-vgg16"] = "alex", size: int = 64) -> None:
+        if size < SMALLEST[net]:
+            raise BadInput(f"LPIPS with {net} needs a size of at least {SMALLEST[net]}, not {size}")
+        self.device, self.size = device, size
+        with loading(f"LPIPS's {net} backbone", "the file does not hold that network; delete it and fetch it again"):
+            network = _network(net)
+        self.heading = f"{net}, {size} px"
+        self.identity = f"lpips {net} {weights_digest(network)}, {size} px bilinear"
+        self.network = frozen(network, device)
+        # An image's features take 2 MB at 64 px, and grow with its area.
+        self.batch_size = max(1, (16 if device == "cpu" else 128) * 64**2 // size**2)
+        # Every method is compared with the same references.
+        self._reference_features = Memo(self._features, megabytes=512)
+
+    def score(self, pictures: Sequence[Picture]) -> list[Scores]:
+        distances = []
+        for start in range(0, len(pictures), self.batch_size):
+            distances += self._distances(pictures[start : start + self.batch_size])
+        return [{"lpips": distance} for distance in distances]
+
+    def _distances(self, pictures: Sequence[Picture]) -> list[float]:
+        pairs = on_threads(self._resized_pair, pictures)
+        distances = torch.zeros(len(pairs))
+        if unlike := [row for row, (image, reference) in enumerate(pairs) if image != reference]:
+            images = self._features([pairs[row][0] for row in unlike])
+            images -= self._reference_features([pairs[row][1] for row in unlike])
+            distances[unlike] = images.square_().sum(dim=1).cpu()
+        return distances.tolist()
+
+    def _resized_pair(self, picture: Picture) -> tuple[bytes, bytes]:
+        def resized(pixels: Pixels) -> bytes:
+            return Image.fromarray(pixels).resize((self.size, self.size), Image.Resampling.BILINEAR).tobytes()
+
+        if picture.reference is None:
+            raise BadInput("LPIPS needs a reference image")
+        return resized(picture.pixels), resized(picture.reference)
+
+    def _features(self, images: list[bytes]) -> Tensor:
+        """A vector for each resized image, scaled so that LPIPS is the squared distance between two of them."""
+
+        def prepare(image: bytes) -> Tensor:
+            return torch.tensor(np.frombuffer(image, np.uint8)).view(self.size, self.size, 3)
+
+        def features(batch: Tensor) -> Tensor:
+            layers = self.network.net(self.network.scaling_layer(batch.permute(0, 3, 1, 2) / 127.5 - 1))
+            scaled = [
+                lpips.normalize_tensor(layer) * (head.model[-1].weight / layer[0, 0].numel()).sqrt()
+                for layer, head in zip(layers, self.network.lins, strict=True)
+            ]
+            return torch.cat([layer.permute(0, 2, 3, 1).flatten(1) for layer in scaled], dim=1)
+
+        return in_batches(features, prepare, images, self.device, self.batch_size)
+
+
+def _network(net: str) -> Any:
+    kind = "alex" if net == "alex" else "vgg"
+    backbone = _backbone(net)
+    # On the meta device, the classifier head that lpips builds and throws away costs nothing,
+    # and a weight that is not filled below is an error instead of a random number.
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        network = lpips.LPIPS(net=kind, pretrained=False, pnet_rand=True, verbose=False)
+    trunk = {key: backbone["features." + key.partition(".")[2]] for key in network.net.state_dict()}
+    network.net.load_state_dict(trunk, assign=True)
+    heads = torch.load(str(files("lpips") / f"weights/v0.1/{kind}.pth"), map_location="cpu", weights_only=True)
+    network.lins.load_state_dict({key.removeprefix("lin"): value for key, value in heads.items()}, assign=True)
+    return network.to(memory_format=torch.channels_last)
+
+
+def _backbone(net: str) -> dict[str, Tensor]:
+    if net != "timm-vgg16":
+        return torch_hub_weights((AlexNet_Weights if net == "alex" else VGG16_Weights).IMAGENET1K_V1.url)
+    with (
+        loading(TIMM_VGG, from_the_hub(TIMM_VGG)),
+        safe_open(hf_hub_download(TIMM_VGG, "model.safetensors"), "pt") as file,
+    ):
+        return {key: file.get_tensor(key) for key in file.keys() if key.startswith("features.")}  # noqa: SIM118

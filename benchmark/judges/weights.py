@@ -1,0 +1,49 @@
+"""Getting a judge's weights, and naming them."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+from torch import Tensor, nn
+
+from eraselab.errors import BadInput, one_line
+
+
+@contextmanager
+def loading(what: str, remedy: str) -> Iterator[None]:
+    """Turn a library's failure to load weights, of whatever type, into one line that says what to do."""
+    try:
+        with torch.random.fork_rng(devices=[]):  # building a network draws numbers that a seeded caller must not lose
+            yield
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"cannot load {what}: {remedy} ({one_line(error)[:160]})") from error
+
+
+def from_the_hub(repository: str) -> str:
+    """The remedy for a hub model that could not be downloaded."""
+    return f"run `hf download {repository}` where the hub is reachable and copy its cache folder into {HF_HUB_CACHE}"
+
+
+def torch_hub_weights(url: str) -> dict[str, Tensor]:
+    """A state dict from torch's own cache, downloaded on first use."""
+    name = url.rpartition("/")[2]
+    with loading(name, f"download {url} and put it in {Path(torch.hub.get_dir()) / 'checkpoints'}"):
+        return torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)
+
+
+def frozen(network: nn.Module, device: str) -> Any:
+    """The network as every judge runs it."""
+    return network.to(device, torch.float32).eval().requires_grad_(False)
+
+
+def weights_digest(network: nn.Module) -> str:
+    """A digest of the values alone, so that it outlasts a change of file format or a library's renaming of keys."""
+    tensors = (tensor for tensor in network.state_dict().values() if tensor.is_floating_point())
+    parts = sorted(hashlib.sha256(tensor.float().cpu().contiguous().numpy().tobytes()).digest() for tensor in tensors)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
