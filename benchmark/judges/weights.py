@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from eraselab.errors import BadInput, one_line
@@ -35,6 +36,13 @@ def torch_hub_weights(url: str) -> dict[str, Tensor]:
     name = url.rpartition("/")[2]
     with loading(name, f"download {url} and put it in {Path(torch.hub.get_dir()) / 'checkpoints'}"):
         return torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)
+
+
+def read_state_dict(path: Path) -> dict[str, Tensor]:
+    """One network's weights from a file, bare or as training scripts wrap them."""
+    saved: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    saved = next((saved[key] for key in ("state_dict", "model_state_dict", "model") if key in saved), saved)
+    return {key.removeprefix("module."): value for key, value in saved.items()}
 
 
 def frozen(network: nn.Module, device: str) -> Any:

@@ -1,0 +1,41 @@
+"""The NudeNet judge. Its model is under the AGPL, so only this file imports it."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import nudenet
+import numpy as np
+
+from eraselab.core import Picture, Scores
+from eraselab.errors import BadInput, one_line
+from eraselab.files import file_digest
+from eraselab.judges.nudenet_labels import THRESHOLD, check_threshold, count_by_class
+
+
+class NudeNet:
+    """NudeNet 3's raw detections, and the count of exposed body parts at a threshold."""
+
+    needs_reference = False
+
+    def __init__(self, device: str, *, threshold: float = THRESHOLD) -> None:
+        check_threshold(threshold)
+        self.threshold = threshold
+        model = Path(nudenet.__file__).with_name("320n.onnx")
+        try:
+            self.detector = nudenet.NudeDetector(str(model))  # always on the CPU, whatever the device
+        except Exception as error:
+            raise BadInput(f"cannot load {model}: reinstall nudenet, which ships it ({one_line(error)})") from error
+        self.identity = f"nudenet {version('nudenet')} {file_digest(model)[:12]}, 320 px BGR"
+
+    def score(self, pictures: Sequence[Picture]) -> list[Scores]:
+        return [self._score(picture) for picture in pictures]
+
+    def _score(self, picture: Picture) -> Scores:
+        pixels = picture.pixels
+        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):  # NudeNet would quietly find nothing in floats
+            raise BadInput(f"NudeNet needs 8-bit RGB pixels, not {pixels.dtype} of shape {pixels.shape}")
+        # BGR is what NudeNet gets when it reads a file itself.
+        detections = json.dumps(self.detector.detect(np.ascontiguousarray(pixels[..., ::-1])), allow_nan=False)
+        return {"count": count_by_class(detections, self.threshold).total(), "detections": detections}
