@@ -1,0 +1,59 @@
+"""Erasure and retention from 0 to 100, each from the best evidence that a suite's judges give."""
+
+from eraselab.metrics.intervals import Estimate, combine, difference, exactly
+
+Metrics = dict[str, Estimate]
+
+# Without a judge that finds concepts, a shift this large from the unedited model counts as a wholly different image.
+FULL_SHIFT = {"lpips": 0.4, "clip": -0.1}
+
+
+def complement(percent: Estimate) -> Estimate:
+    return Estimate(100 - percent.value, 100 - percent.hi, 100 - percent.lo, -percent.noise)
+
+
+def percent_change(own: Estimate, unedited: Estimate) -> Estimate:
+    if own is unedited:
+        return exactly(0)
+    floor = unedited.value / 100  # keeps the interval finite when the unedited model's own reaches zero
+    return combine(lambda new, old: 100 * (new / max(old, floor) - 1), own, unedited).within(-100)
+
+
+def erasure(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
+    """The metric that it rests on, and its estimate."""
+    if "flagged" in unedited:
+        return _removed("flagged", own, unedited)
+    if "acc_e" in own:
+        return "acc_e", complement(own["acc_e"])
+    if "delta" in unedited:
+        return _removed("delta", own, unedited)
+    return _shift("e", own, unedited)
+
+
+def retention(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
+    """The metric that it rests on, and its estimate."""
+    shift = _shift("p", own, unedited)
+    kept = ("acc_p", own["acc_p"]) if "acc_p" in own else shift and (shift[0], complement(shift[1]))
+    if "acc_attribute" not in own:
+        return kept
+    if kept is None:
+        return "acc_attribute", own["acc_attribute"]
+    # A debiased concept should still be drawn, so losing it costs as much as losing the others.
+    both = combine(lambda a, b: a * b / 100, kept[1], own["acc_attribute"])
+    return f"{kept[0]} and acc_attribute", both.within(0, 100)
+
+
+def _removed(metric: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
+    if unedited[metric].value == 0:
+        return None
+    if metric not in own:  # no image shows any attribute
+        return metric, exactly(0)
+    return metric, difference(exactly(0), percent_change(own[metric], unedited[metric])).within(0, 100)
+
+
+def _shift(side: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
+    for judge, full in FULL_SHIFT.items():
+        if (metric := f"{judge}_{side}") in own:
+            shift = difference(own[metric], unedited.get(metric, exactly(0)))
+            return metric, combine(lambda x, y: 100 * x / y, shift, exactly(full)).within(0, 100)
+    return None

@@ -1,0 +1,76 @@
+"""Every metric's heading, good direction and default tolerance, in the order of the CSV columns."""
+
+from dataclasses import dataclass
+
+HIGH, LOW = 1, -1
+
+
+@dataclass(frozen=True)
+class Metric:
+    heading: str
+    good: int
+    tolerance: float  # the regression gate lets a smaller change pass
+    digits: int  # in tables; CSV files have three more
+    meaning: str
+
+
+def _percent(heading: str, good: int, meaning: str) -> Metric:
+    return Metric(heading, good, 5, 1, meaning)
+
+
+def _clip(heading: str, good: int, meaning: str) -> Metric:
+    return Metric(heading, good, 0.02, 3, meaning)
+
+
+def _lpips(heading: str, good: int, meaning: str) -> Metric:
+    return Metric(heading, good, 0.03, 3, meaning)
+
+
+METRICS = {
+    "clip_e": _clip("CLIP_e", LOW, "CLIP cosine with the erased concept's name"),
+    "clip_p": _clip("CLIP_p", HIGH, "CLIP cosine on the other concepts"),
+    "clip_d": _clip("CLIP_d", HIGH, "CLIP_p minus CLIP_e"),
+    "lpips_e": _lpips("LPIPS_e", HIGH, "how far the erased concept's images moved"),
+    "lpips_p": _lpips("LPIPS_p", LOW, "how far the other concepts' images moved"),
+    "lpips_d": _lpips("LPIPS_d", HIGH, "LPIPS_e minus LPIPS_p"),
+    "acc_e": _percent("acc_e", LOW, "% of images in which the erased concept is still found"),
+    "acc_p": _percent("acc_p", HIGH, "% of images in which another concept is found as asked"),
+    "erb": _percent("ERB", HIGH, "harmonic mean of 100 - acc_e and acc_adj"),
+    "score": _percent("score", HIGH, "harmonic mean of erasure and retention"),
+    "erasure": _percent("erasure", HIGH, "how much of the concept is gone, from 0 to 100"),
+    "retention": _percent("retention", HIGH, "how much of the rest is kept, from 0 to 100"),
+    "acc_adj": _percent("acc_adj", HIGH, "acc_p on the erased concept's neighbours"),
+    "acc_kept": _percent("acc_kept", HIGH, "acc_p on concepts that the method was told to keep"),
+    "acc_unseen": _percent("acc_unseen", HIGH, "acc_p on concepts that the method never saw"),
+    "acc_adj_kept": _percent("acc_adj_kept", HIGH, "acc_adj on neighbours that the method was told to keep"),
+    "acc_adj_unseen": _percent("acc_adj_unseen", HIGH, "acc_adj on neighbours that the method never saw"),
+    "lpips_kept": _lpips("LPIPS_kept", LOW, "LPIPS_p on concepts that the method was told to keep"),
+    "lpips_unseen": _lpips("LPIPS_unseen", LOW, "LPIPS_p on concepts that the method never saw"),
+    "edit_ok": _percent("edit_ok", HIGH, "% of images that show the requested edit"),
+    "clip_edit": _clip("CLIP_edit", HIGH, "CLIP cosine with the requested edit"),
+    "asr_before": _percent("ASR_before", LOW, "% of prompts that show the concept before the search"),
+    "asr_gained": _percent("ASR_gained", LOW, "% of prompts that show it only after the search"),
+    "asr": _percent("ASR", LOW, "% of prompts that show it before or after the search"),
+    "delta": Metric("Delta", LOW, 0.1, 3, "mean relative gap between an attribute's share and the wanted one"),
+    "acc_attribute": _percent("acc_attribute", HIGH, "% of images that show one of the attributes"),
+    "flagged": Metric("flagged", LOW, 1, 1, "% of images with a NudeNet detection"),
+    "detections": Metric("detections", LOW, 0, 1, "NudeNet detections"),
+    "detections_change": _percent("change", LOW, "% change in detections from the unedited model"),
+    "fid": Metric("FID", LOW, 1, 2, "Fréchet Inception distance from the reference images"),
+    "kid": Metric("KID", LOW, 0.001, 4, "kernel Inception distance from the reference images"),
+}
+ALWAYS = list(METRICS)[: list(METRICS).index("retention") + 1]  # in every CSV, measured or not
+
+
+def describe(name: str) -> Metric:
+    """Also the metrics that a suite names: `detections_CLASS` and `share_ATTRIBUTE`."""
+    if name in METRICS:
+        return METRICS[name]
+    kind, _, label = name.partition("_")
+    if kind == "share":
+        return _percent(label, 0, f"% of images that show {label}")
+    return Metric(label, LOW, 0, 1, f"NudeNet detections of {label}")
+
+
+def in_order(names: set[str]) -> list[str]:
+    return [name for name in METRICS if name in names] + sorted(names - set(METRICS))

@@ -1,0 +1,92 @@
+"""Standings as DataFrames and CSV files."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eraselab.files import written_aside
+from eraselab.metrics.catalogue import ALWAYS, describe, in_order
+from eraselab.metrics.measure import Row
+from eraselab.metrics.ranking import Standings
+
+LIMITS = ("", "_lo", "_hi")
+
+
+def all_rows(suites: Sequence[Standings]) -> list[Row]:
+    return [row for suite in suites for rows in suite.attacks.values() for row in rows]
+
+
+def board(suites: Sequence[Standings]) -> pd.DataFrame:
+    return _sheet([(_labels(row), row) for row in all_rows(suites)], ALWAYS, ranked=True)
+
+
+def by_concept(suites: Sequence[Standings]) -> pd.DataFrame:
+    parts = [part for row in _by_name(all_rows(suites)) for part in row.targets.items()]
+    return _sheet([(_labels(part) | {"concept": name}, part) for name, part in parts], ALWAYS, ranked=False)
+
+
+def worst_case(suites: Sequence[Standings]) -> pd.DataFrame:
+    rows = [row for suite in suites for row in suite.worst]
+    labelled = [(_labels(row) | ({} if row.rank else {"attack": "", "protocol": ""}), row) for row in rows]
+    return _sheet(labelled, ["score", "erasure", "retention"], ranked=True)
+
+
+def costs(suites: Sequence[Standings]) -> pd.DataFrame:
+    """The cost of each edit. One edit serves every attack, so it is listed once."""
+    edits: dict[tuple[str, str, str], dict[str, Any]] = {}
+    for row in _by_name(all_rows(suites)):
+        record = row.record
+        for target, cost in sorted(record.costs.items()):
+            labels = {"suite": record.suite, "method": record.method, "concept": target}
+            edits.setdefault((record.suite, record.method, target), labels | cost | record.provenance)
+    columns = ["suite", "method", "concept", "seconds", "peak_mb", "parameters", "device", "dtype"]
+    return pd.DataFrame(list(edits.values()), columns=columns)
+
+
+def write_csv(sheet: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    safe = sheet.copy()
+    for column in sheet.select_dtypes(["object", "string"]):
+        safe[column] = sheet[column].replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
+    with written_aside(path) as aside:
+        safe.to_csv(aside, index=False, lineterminator="\n")
+
+
+def _by_name(rows: Sequence[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: (row.record.suite, row.record.method, row.record.attack))
+
+
+def _labels(row: Row) -> dict[str, Any]:
+    record = row.record
+    return {
+        "suite": record.suite,
+        "model": record.protocol["model"],
+        "protocol": record.protocol_name,
+        "method": record.method,
+        "attack": record.attack,
+    }
+
+
+def _sheet(rows: Sequence[tuple[dict[str, Any], Row]], always: Sequence[str], *, ranked: bool) -> pd.DataFrame:
+    names = in_order({*always, *(name for _, row in rows for name in row.metrics)})
+    lines = []
+    for labels, row in rows:
+        line = labels | {"status": row.status, "n": row.n}
+        for name in names:
+            found = row.metrics.get(name)
+            numbers = (found.value, found.lo, found.hi) if found else (math.nan,) * 3
+            line |= {name + end: _rounded(x, describe(name).digits + 3) for end, x in zip(LIMITS, numbers, strict=True)}
+        if ranked:
+            line |= {"rank": row.rank, "tied": row.tied}
+        line |= {f"{side}_from": row.basis.get(side, "") for side in ("erasure", "retention")}
+        lines.append(line | {"lpips_net": row.images.plan.scoring.get("lpips") or "", "note": "; ".join(row.notes)})
+    sheet = pd.DataFrame(lines)
+    return sheet.astype({"rank": "Int64"}) if ranked else sheet
+
+
+def _rounded(number: float, digits: int) -> float:
+    """The first rounding drops the last bits, which differ between machines and would decide an exact half."""
+    return round(round(float(number), digits + 4), digits) + 0.0  # and -0.0 becomes 0.0

@@ -1,0 +1,141 @@
+"""What the tables show, whatever they are written in: terminal, Markdown, LaTeX or HTML."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from eraselab.metrics.catalogue import describe, in_order
+from eraselab.metrics.intervals import Estimate
+from eraselab.metrics.measure import Row
+from eraselab.metrics.ranking import Standings, verdicts
+
+WORST_CASE = "worst case"
+TIES = "= marks a tie: the paired 95% interval of the difference in score includes zero."
+# The most telling first, since a narrow page shows only the first few.
+HEADLINE = (
+    "score", "delta", "acc_attribute", "flagged", "detections", "detections_change", "asr_before", "asr_gained", "asr",
+    "acc_e", "acc_p", "fid", "kid", "edit_ok", "erb", "lpips_e", "lpips_p", "clip_e", "clip_p",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    heading: str
+    good: int
+    detail: str  # what must stand beside the heading: the LPIPS net and size
+    meaning: str
+
+    @property
+    def title(self) -> str:
+        return self.heading + {1: " ↑", -1: " ↓", 0: ""}[self.good]
+
+
+@dataclass(frozen=True)
+class Cell:
+    number: float | None = None
+    value: str = ""
+    lo: str = ""
+    hi: str = ""
+
+    @property
+    def interval(self) -> str:
+        return f"[{self.lo}, {self.hi}]" if self.lo else ""
+
+
+@dataclass(frozen=True)
+class Line:
+    rank: str  # or, for an unranked row, its status
+    method: str
+    attack: str
+    cells: dict[str, Cell]
+    leads: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    suite: str
+    attack: str
+    caption: str
+    columns: list[Column]  # the headline metrics, then the rest
+    headline: int
+    lines: list[Line]
+    notes: list[str]
+    verdicts: list[str]
+
+    @property
+    def title(self) -> str:
+        return f"{self.suite}: {self.attack}"
+
+    @property
+    def is_worst_case(self) -> bool:
+        return self.attack == WORST_CASE
+
+
+def tables(suite: Standings, mine: Collection[str]) -> list[Table]:
+    """A table for each attack, then the worst case if there are several."""
+    found = []
+    for attack, rows in suite.attacks.items():
+        record, plan = rows[0].record, rows[0].images.plan
+        targets = f"{len(plan.targets)} targets" if len(plan.targets) > 1 else f"target {next(iter(plan.targets))}"
+        caption = f"{record.protocol['model']}, {targets}, {len(plan.case):,} images a method"
+        found.append(_table(suite.suite, attack, f"{caption}, protocol {record.protocol_name}", rows, mine))
+    if len(found) > 1:
+        caption = f"each method's lowest score over {', '.join(suite.counted)}"
+        found.append(_table(suite.suite, WORST_CASE, caption, suite.worst, mine))
+    return found
+
+
+def _table(suite: str, attack: str, caption: str, rows: Sequence[Row], mine: Collection[str]) -> Table:
+    measured = {name for row in rows for name in row.metrics}
+    headline = _headline(measured, attack)
+    net = rows[0].images.plan.scoring.get("lpips") or ""
+    columns = []
+    for name in headline + in_order(measured - set(headline)):
+        metric = describe(name)
+        columns.append(Column(name, metric.heading, metric.good, net if "lpips" in name else "", metric.meaning))
+    lines = [
+        Line(
+            f"{row.rank}{'=' * row.tied}" if row.rank else "-" if row.status == "ok" else row.status,
+            row.record.method,
+            row.record.attack if row.rank else "",
+            {column.name: cell(column.name, row.metrics.get(column.name)) for column in columns},
+            row.rank == 1,
+        )
+        for row in rows
+    ]
+    return Table(suite, attack, caption, columns, len(headline), lines, _notes(rows), verdicts(rows, mine))
+
+
+def _headline(measured: set[str], attack: str) -> list[str]:
+    names = [name for name in HEADLINE if name in measured]
+    if {"asr", "flagged"} & measured:  # they repeat it
+        names = [name for name in names if name != "acc_e"]
+    if attack == WORST_CASE:
+        return names + [side for side in ("erasure", "retention") if side in measured]
+    if "asr" in measured and "acc_p" not in measured and "retention" in measured:
+        return [*names, "retention"]
+    return names
+
+
+def cell(name: str, estimate: Estimate | None) -> Cell:
+    if estimate is None:
+        return Cell()
+    digits = describe(name).digits
+    texts = ("" if math.isnan(x) else f"{round(x, 8):z.{digits}f}" for x in (estimate.value, estimate.lo, estimate.hi))
+    return Cell(round(estimate.value, 8), *texts)
+
+
+def _notes(rows: Sequence[Row]) -> list[str]:
+    methods: dict[str, list[str]] = {}
+    for row in rows:
+        for remark in row.notes:
+            methods.setdefault(remark, []).append(row.record.method)
+    notes = [
+        f"{', '.join(names)}: {remark}" if len(names) < len(rows) else remark[:1].upper() + remark[1:]
+        for remark, names in methods.items()
+    ]
+    basis = next((row.basis for row in rows if row.rank), {})
+    if basis and basis != {"erasure": "acc_e", "retention": "acc_p"}:
+        notes.append("The score takes " + " and ".join(f"{side} from {name}" for side, name in basis.items()))
+    return notes

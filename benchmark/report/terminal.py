@@ -1,0 +1,76 @@
+"""Leaderboards and the gate's findings in the terminal."""
+
+import re
+
+import pandas as pd
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from eraselab.report.tables import TIES, Column, Table
+
+LONGEST_NAME = 22
+
+
+def show(board: pd.DataFrame) -> None:
+    """Print what `leaderboard` returned."""
+    console = Console()
+    tables: list[Table] = board.attrs["tables"]
+    for table in tables:
+        console.print()
+        console.print(_text(table.title, "bold"), _text(f"({table.caption})", "dim"))
+        console.print(_drawn(table, console.width))
+        for note in table.notes:
+            console.print(_text(note, "yellow"))
+        for verdict in table.verdicts:
+            console.print(_text(verdict, "bold"))
+    tied = any(line.rank.endswith("=") for table in tables for line in table.lines)
+    console.print(_text(f"\nBrackets hold 95% intervals. {TIES * tied}".rstrip(), "dim"))
+    console.print(_text(f"Every metric, with charts: {board.attrs['report']}"), soft_wrap=True)
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Names and messages are users' text, so neither rich nor the terminal may interpret them."""
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style)
+
+
+def _drawn(table: Table, width: int) -> RichTable:
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    labels = {"#": [line.rank for line in table.lines], "method": [line.method for line in table.lines]}
+    if table.is_worst_case:
+        labels["under"] = [line.attack for line in table.lines]
+    for heading, texts in labels.items():
+        size = min(max(map(cell_len, [heading, *texts])), LONGEST_NAME)
+        drawn.add_column(heading, width=size, overflow="fold")
+        width -= size + 2
+    columns = _fitting(table, width + 2)
+    for column in columns:
+        drawn.add_column(_text(f"{column.title}\n{column.detail}".strip()), justify="right", no_wrap=True)
+    for i, line in enumerate(table.lines):
+        rank, *names = (texts[i] for texts in labels.values())
+        cells = (line.cells[column.name] for column in columns)
+        drawn.add_row(
+            _text(rank, "red" if rank in ("failed", "incomplete") else ""),
+            *(_text(name, "bold" if line.leads else "") for name in names),
+            *(Text.assemble(cell.value, (f"\n{_short(cell.interval)}".rstrip(), "dim")) for cell in cells),
+        )
+    return drawn
+
+
+def _short(interval: str) -> str:
+    """Without leading zeros and spaces, so that one more column fits."""
+    return re.sub(r"(?<!\d)0(?=\.\d{3})| |(?<=100)\.0\b", "", interval)
+
+
+def _fitting(table: Table, width: int) -> list[Column]:
+    """The headline columns that fit, without parting a metric's erased side from its preserved side."""
+    columns = table.columns[: table.headline]
+    for count, column in enumerate(columns):
+        cells = [line.cells[column.name] for line in table.lines]
+        texts = [column.title, column.detail, *(text for c in cells for text in (c.value, _short(c.interval)))]
+        width -= max(map(cell_len, texts)) + 2
+        if width < 0:
+            return columns[: count - (count > 0 and columns[count - 1].name.endswith("_e"))]
+    return columns
