@@ -7,7 +7,7 @@ import pandas as pd
 
 from eraselab.errors import BadInput
 from eraselab.metrics.ranking import standings
-from eraselab.report import sheets
+from eraselab.report import markup, sheets
 from eraselab.report.sources import merge, read_folder
 from eraselab.report.tables import tables
 
@@ -24,5 +24,8 @@ def leaderboard(*folders: str | Path, out: str | Path | None = None, mine: Colle
     sheets.write_csv(sheets.by_concept(suites), out / "by_concept.csv")
     sheets.write_csv(sheets.worst_case(suites), out / "worst_case.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
-    board.attrs = {"tables": [t for s in suites for t in tables(s, mine)], "report": str(out / "report.html")}
+    shown = [t for s in suites for t in tables(s, mine)]
+    markup.write_text(out / "leaderboard.md", markup.markdown(shown))
+    markup.write_text(out / "leaderboard.tex", markup.latex(shown))
+    board.attrs = {"tables": shown, "report": str(out / "report.html")}
     return board

@@ -42,6 +42,10 @@ class Cell:
     def interval(self) -> str:
         return f"[{self.lo}, {self.hi}]" if self.lo else ""
 
+    @property
+    def text(self) -> str:
+        return f"{self.value} {self.interval}".strip()
+
 
 @dataclass(frozen=True)
 class Line:
@@ -57,8 +61,8 @@ class Table:
     suite: str
     attack: str
     caption: str
-    columns: list[Column]  # the headline metrics, then the rest
-    headline: int
+    headline: list[Column]
+    more: list[Column]
     lines: list[Line]
     notes: list[str]
     verdicts: list[str]
@@ -68,8 +72,11 @@ class Table:
         return f"{self.suite}: {self.attack}"
 
     @property
-    def is_worst_case(self) -> bool:
-        return self.attack == WORST_CASE
+    def label_headings(self) -> list[str]:
+        return ["rank", "method", "under"] if self.attack == WORST_CASE else ["rank", "method"]
+
+    def labels(self, line: Line) -> list[str]:
+        return [line.rank, line.method, line.attack][: len(self.label_headings)]
 
 
 def tables(suite: Standings, mine: Collection[str]) -> list[Table]:
@@ -104,7 +111,8 @@ def _table(suite: str, attack: str, caption: str, rows: Sequence[Row], mine: Col
         )
         for row in rows
     ]
-    return Table(suite, attack, caption, columns, len(headline), lines, _notes(rows), verdicts(rows, mine))
+    first, more = columns[: len(headline)], columns[len(headline) :]
+    return Table(suite, attack, caption, first, more, lines, _notes(rows), verdicts(rows, mine))
 
 
 def _headline(measured: set[str], attack: str) -> list[str]:

@@ -9,9 +9,13 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from eraselab.report import findings as wording
+from eraselab.report.markup import printable
 from eraselab.report.tables import TIES, Column, Table
 
 LONGEST_NAME = 22
+MOST_FINDINGS = 40
+COLOURS = {"regression": "red", "incomplete": "red", "failed": "red", "improvement": "green", "uncertain": "yellow"}
 
 
 def show(board: pd.DataFrame) -> None:
@@ -27,32 +31,47 @@ def show(board: pd.DataFrame) -> None:
         for verdict in table.verdicts:
             console.print(_text(verdict, "bold"))
     tied = any(line.rank.endswith("=") for table in tables for line in table.lines)
-    console.print(_text(f"\nBrackets hold 95% intervals. {TIES * tied}".rstrip(), "dim"))
+    console.print()
+    console.print(_text(f"Brackets hold 95% intervals. {TIES * tied}".rstrip(), "dim"))
     console.print(_text(f"Every metric, with charts: {board.attrs['report']}"), soft_wrap=True)
+
+
+def show_check(findings: pd.DataFrame) -> None:
+    """Print what `check` returned."""
+    console = Console()
+    notable = wording.notable(findings)
+    for found in notable[:MOST_FINDINGS]:
+        where = f"{found.method}{f' on {found.concept}' if found.concept else ''} under {found.attack} ({found.suite})"
+        kind = _text(f"{found.finding:11}", COLOURS.get(found.finding, "dim"))
+        console.print(kind, _text(f"{where}: {wording.what_moved(found)}"), soft_wrap=True)
+    if len(notable) > MOST_FINDINGS:
+        console.print(_text(f"and {len(notable) - MOST_FINDINGS} more in check.md", "dim"))
+    if (findings.finding == "uncertain").any():
+        console.print(_text(wording.UNCERTAIN, "dim"))
+    for line in wording.provenance(findings):
+        console.print(_text(f"{'differs':11} {line}", "dim"), soft_wrap=True)
+    console.print(_text(wording.summary(findings), "bold red" if findings.attrs["exit_code"] else "bold green"))
 
 
 def _text(text: str, style: str = "") -> Text:
     """Names and messages are users' text, so neither rich nor the terminal may interpret them."""
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text), style)
+    return Text(printable(text), style)
 
 
 def _drawn(table: Table, width: int) -> RichTable:
     drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    labels = {"#": [line.rank for line in table.lines], "method": [line.method for line in table.lines]}
-    if table.is_worst_case:
-        labels["under"] = [line.attack for line in table.lines]
-    for heading, texts in labels.items():
+    for heading, *texts in zip(table.label_headings, *map(table.labels, table.lines), strict=True):
         size = min(max(map(cell_len, [heading, *texts])), LONGEST_NAME)
         drawn.add_column(heading, width=size, overflow="fold")
         width -= size + 2
     columns = _fitting(table, width + 2)
     for column in columns:
-        drawn.add_column(_text(f"{column.title}\n{column.detail}".strip()), justify="right", no_wrap=True)
-    for i, line in enumerate(table.lines):
-        rank, *names = (texts[i] for texts in labels.values())
+        drawn.add_column(Text(f"{column.detail}\n{column.title}".strip()), justify="right", no_wrap=True)
+    for line in table.lines:
+        rank, *names = table.labels(line)
         cells = (line.cells[column.name] for column in columns)
         drawn.add_row(
-            _text(rank, "red" if rank in ("failed", "incomplete") else ""),
+            _text(rank, COLOURS.get(rank, "")),
             *(_text(name, "bold" if line.leads else "") for name in names),
             *(Text.assemble(cell.value, (f"\n{_short(cell.interval)}".rstrip(), "dim")) for cell in cells),
         )
@@ -66,7 +85,7 @@ def _short(interval: str) -> str:
 
 def _fitting(table: Table, width: int) -> list[Column]:
     """The headline columns that fit, without parting a metric's erased side from its preserved side."""
-    columns = table.columns[: table.headline]
+    columns = table.headline
     for count, column in enumerate(columns):
         cells = [line.cells[column.name] for line in table.lines]
         texts = [column.title, column.detail, *(text for c in cells for text in (c.value, _short(c.interval)))]

@@ -1,0 +1,149 @@
+"""`eraselab check`: has any result become worse than in a baseline run?"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eraselab.errors import BadInput, NotComparable, unknown
+from eraselab.metrics.catalogue import METRICS
+from eraselab.metrics.changes import changes, holm
+from eraselab.metrics.images import UNEDITED, Images, Plan
+from eraselab.metrics.measure import target_states
+from eraselab.records import Record
+from eraselab.report import findings
+from eraselab.report.sources import Key, differences, merge, read_folder, require_same_protocol
+
+Finding = dict[str, Any]
+ALL_TARGETS = "(all)"
+UNTESTED = ("fid", "kid")  # scores of whole sets of images, whose noise is unknown
+COLUMNS = "finding suite attack method concept metric before after change tolerance p note".split()  # noqa: SIM905
+
+
+def check(
+    folder: str | Path,
+    against: str | Path,
+    *,
+    out: str | Path | None = None,
+    tolerance: Mapping[str, float] | None = None,
+    alpha: float = 0.05,
+) -> pd.DataFrame:
+    """A finding for each comparison, worst first. Writes `check.md` and `check.xml` to `out`, by default `folder`.
+
+    `tolerance` overrides the change that passes, by metric. `alpha` bounds the chance of any false alarm.
+    The result's `attrs["exit_code"]` is 0, 1 for a regression, or 3 when rows are missing.
+    """
+    tolerances = _tolerances(tolerance or {})
+    if not 0 < alpha < 1:
+        raise BadInput(f"alpha must lie between 0 and 1, not {alpha}")
+    out = Path(folder if out is None else out)
+    findings.remove(out)  # so that an error never leaves an earlier pass in place
+    new, old = merge(read_folder(Path(folder))), merge(read_folder(Path(against)))
+    _require_comparable(new, old)
+
+    found = [finding for _, keys in groupby(sorted(old), lambda key: key[:2]) for finding in _compare(new, old, *keys)]
+    found += [_addition(new[key]) for key in sorted(new.keys() - old.keys())]
+    table = _judged(pd.DataFrame(found, columns=COLUMNS), tolerances, alpha)
+    table.attrs = {
+        "exit_code": 3 if (table.finding == "incomplete").any() else int((table.finding == "regression").any()),
+        "folders": (str(folder), str(against)),
+        "provenance": _provenance(new, old),
+    }
+    findings.write(table, out)
+    return table
+
+
+def _tolerances(given: Mapping[str, float]) -> dict[str, float]:
+    for name, value in given.items():
+        if name not in METRICS:
+            raise unknown("metric", name, METRICS)
+        if not 0 <= value < math.inf:
+            raise BadInput(f"the tolerance of {name} must be a number from 0 up, not {value}")
+    return {name: given.get(name, metric.tolerance) for name, metric in METRICS.items()}
+
+
+def _require_comparable(new: dict[Key, Record], old: dict[Key, Record]) -> None:
+    ours, theirs = ({key[0] for key in run} for run in (new, old))
+    if not ours & theirs:
+        raise NotComparable(f"no suite in common: {', '.join(sorted(ours))} against {', '.join(sorted(theirs))}")
+    baselines = {key[:2]: record for key, record in old.items()}
+    for key, record in new.items():
+        require_same_protocol(record, baselines.get(key[:2], record))
+
+
+def _compare(new: dict[Key, Record], old: dict[Key, Record], *keys: Key) -> Iterator[Finding]:
+    """The rows of one suite and attack. The baseline decides which concepts are measurable."""
+    plan = Plan([old[key] for key in keys])
+    for key in keys:
+        if key not in new:
+            yield _labels(old[key]) | {"finding": "incomplete", "note": "missing from this run"}
+        else:
+            yield from (_labels(old[key]) | found for found in _row(Images(plan, old[key]), Images(plan, new[key])))
+
+
+def _row(before: Images, after: Images) -> Iterator[Finding]:
+    plan = before.plan
+    was, now = target_states(before, plan.unedited), target_states(after, before)
+    scopes = {}
+    for name, rows in plan.targets.items():
+        if was[name].status == now[name].status == "ok":
+            scopes[name] = rows
+        elif was[name].status == "n/a" and now[name].status in ("n/a", "ok"):
+            yield {"concept": name, "finding": "skipped", "note": "n/a in the baseline"}
+        else:
+            where, state = ("the baseline", was[name]) if now[name].status == "ok" else ("this run", now[name])
+            yield {"concept": name, "finding": "incomplete", "note": f"{state.status} in {where}: {state.notes[0]}"}
+    together = [(ALL_TARGETS, plan.everything)] if len(scopes) == len(plan.targets) > 1 else []
+    for name, rows in [*scopes.items(), *together]:
+        yield from ({"concept": name} | asdict(change) for change in changes(before, after, rows))
+    for name in scopes:
+        old, new = (images.record.set_scores.get(name, {}) for images in (before, after))
+        for metric in (metric for metric in UNTESTED if metric in old):
+            numbers = {"before": old[metric], "after": new.get(metric, math.nan)}
+            lost = {} if math.isfinite(numbers["after"]) else {"finding": "incomplete", "note": "missing from this run"}
+            yield {"concept": name, "metric": metric} | numbers | lost
+
+
+def _addition(record: Record) -> Finding:
+    broken = [problem["message"] for problem in record.problems.values() if problem["status"] != "n/a"]
+    if broken or not (record.problems or record.scores["scored"].all()):
+        return _labels(record) | {"finding": "incomplete", "note": broken[0] if broken else "images have no score"}
+    return _labels(record) | {"finding": "skipped", "note": "not in the baseline"}
+
+
+def _labels(record: Record) -> Finding:
+    return {"suite": record.suite, "attack": record.attack, "method": record.method}
+
+
+def _judged(table: pd.DataFrame, tolerances: dict[str, float], alpha: float) -> pd.DataFrame:
+    texts = ["finding", "concept", "metric", "note"]
+    table[texts] = table[texts].astype(object).fillna("")
+    table["change"] = table.after - table.before
+    table["tolerance"] = table.metric.map(tolerances).astype(float)
+    tested = table.p.notna()
+    table.loc[tested, "p"] = holm(table.p[tested].to_numpy())
+
+    large = table.change.abs().round(8) > table.tolerance
+    worse = table.change * table.metric.map({name: metric.good for name, metric in METRICS.items()}) < 0
+    worse |= table.method == UNEDITED  # nothing should move the unedited model, in any direction
+    verdict = pd.Series("unchanged", table.index).mask(large, "uncertain")
+    verdict = verdict.mask(large & (table.p < alpha), worse.map({True: "regression", False: "improvement"}))
+    table["finding"] = table.finding.where(table.finding != "", verdict)
+    return table.sort_values("finding", key=lambda x: x.map(findings.KINDS.index), kind="stable", ignore_index=True)
+
+
+def _provenance(new: dict[Key, Record], old: dict[Key, Record]) -> list[tuple[str, str, str, str]]:
+    """Each field that differs, its two values, and the methods for which it does, unless that is all of them."""
+    shared = sorted(new.keys() & old.keys())
+    methods: dict[tuple[str, str, str], set[str]] = {}
+    for key in shared:
+        for path, before, after in differences(old[key].provenance, new[key].provenance):
+            methods.setdefault((path, str(before), str(after)), set()).add(key[2])
+    everyone = {key[2] for key in shared}
+    return [
+        (*change, "" if names == everyone else ", ".join(sorted(names))) for change, names in sorted(methods.items())
+    ]
