@@ -1,8 +1,9 @@
 """Running a judge's network over many inputs in bounded memory."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,17 @@ def on_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
         return list(threads.map(function, items))
 
 
+@contextmanager
+def _float32_convolutions() -> Iterator[None]:
+    """A GPU's default is TF32, whose rounding varies with the batch size."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
 def in_batches(
     network: Callable[[Tensor], Tensor],
     prepare: Callable[[Item], Tensor],
@@ -27,16 +39,11 @@ def in_batches(
     device: str,
     batch_size: int | None = None,
 ) -> Tensor:
-    """`network(prepare(item))` for each of at least one item, in true float32, stacked on the device."""
+    """`network(prepare(item))` for each of at least one item, in float32, stacked on the device."""
     kind = torch.device(device).type
     batch_size = batch_size or (16 if kind == "cpu" else 64)
     outputs = []
-    with (
-        torch.no_grad(),
-        torch.autocast(kind, enabled=False),
-        # A GPU's convolutions default to TF32, whose rounding varies with the batch size.
-        torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-    ):
+    with torch.no_grad(), torch.autocast(kind, enabled=False), _float32_convolutions():
         for start in range(0, len(items), batch_size):
             batch = torch.stack(on_threads(prepare, items[start : start + batch_size]))
             outputs.append(network(batch.to(device)))

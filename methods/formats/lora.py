@@ -23,7 +23,7 @@ class Lora(NamedTuple):
     scale: float
 
     def delta(self) -> Tensor:
-        return (self.scale * self.up.flatten(1) @ self.down.flatten(1)).unflatten(1, self.down.shape[1:])
+        return (self.scale * self.up.flatten(1) @ self.down.flatten(1)).view(-1, *self.down.shape[1:])
 
 
 def split_off(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
