@@ -1,0 +1,6 @@
+"""The bundled model: a small world with exact labels, the recipe that learns it, and the trained weights."""
+
+from pathlib import Path
+
+WEIGHTS = Path(__file__).parent / "weights"
+FONT = Path("/usr/share/fonts/truetype/noto/NotoColorEmoji.ttf")  # where Debian's fonts-noto-color-emoji puts it
