@@ -96,7 +96,9 @@ class Images:
             columns["found_gained"] = columns["found"] - before
         if "attribute" in frame:
             columns |= _attributes(frame["attribute"], plan.shares)
-        columns = {name: np.where(self.scored & np.isfinite(x), x, np.nan) for name, x in columns.items()}
+        for values in columns.values():
+            self.scored = self.scored & ~np.isinf(values)
+        columns = {name: np.where(self.scored, x, np.nan) for name, x in columns.items()}
         self.columns: dict[str, Floats] = {name: x for name, x in columns.items() if not np.isnan(x).all()}
 
     def complete(self, like: "Images") -> Mask:

@@ -41,12 +41,12 @@ def measure(records: Sequence[Record], plain: Sequence[Row] = ()) -> list[Row]:
     plan = Plan(records)
     unedited = _measured(plan.unedited)
     rows = [unedited if r.method == UNEDITED else _measured(Images(plan, r)) for r in records]
-    lenders = {row.record.method: row for row in plain}
+    lenders = {row.record.method: row for row in plain if row.targets.keys() == plan.targets.keys()}
     for row in rows:
         lender = lenders.get(row.record.method)
         _score(row, unedited, plan.everything, lender)
         for name, part in row.targets.items():
-            _score(part, unedited.targets[name], plan.targets[name], lender.targets.get(name) if lender else None)
+            _score(part, unedited.targets[name], plan.targets[name], lender.targets[name] if lender else None)
     return rows
 
 

@@ -114,4 +114,7 @@ def _verdict(row: Row, rival: Row, title: str) -> str:
         return f"{name} beats {other} ({figures})."
     if lead.hi < -NO_SPREAD:
         return f"{name} loses to {other} ({figures})."
+    for side, verb in (("erasure", "erases"), ("retention", "keeps")):
+        if side in row.metrics and ((gap := _lead(row, rival, side)).lo > NO_SPREAD or gap.hi < -NO_SPREAD):
+            return f"{name} is tied with {other} ({figures}), but {verb} {'more' if gap.value > 0 else 'less'}."
     return f"{name} is tied with {other} ({figures})."

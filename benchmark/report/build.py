@@ -6,26 +6,48 @@ from pathlib import Path
 import pandas as pd
 
 from eraselab.errors import BadInput
-from eraselab.metrics.ranking import standings
-from eraselab.report import markup, sheets
+from eraselab.metrics.ranking import Standings, standings
+from eraselab.registry import BUILT_IN
+from eraselab.report import grid, markup, sheets
+from eraselab.report.page import Section, page
 from eraselab.report.sources import merge, read_folder
 from eraselab.report.tables import tables
 
+BASELINES = BUILT_IN["method"].keys() - {"checkpoint", "images"} | {"retrained"}
 
-def leaderboard(*folders: str | Path, out: str | Path | None = None, mine: Collection[str] = ()) -> pd.DataFrame:
-    """Rank the methods of all `folders` together, and write the results to `out`, by default the first folder."""
+
+def leaderboard(
+    *folders: str | Path, out: str | Path | None = None, mine: Collection[str] | None = None
+) -> pd.DataFrame:
+    """Rank the methods of all `folders` together, and write the results to `out`, by default the first folder.
+
+    `mine` names the methods to compare with the best of the others; by default, those that are not built in.
+    """
     if not folders:
         raise BadInput("name at least one folder of scores")
     out = Path(folders[0] if out is None else out)
-    runs = [read_folder(Path(folder)) for folder in folders]
-    suites = standings(list(merge([record for run in runs for record in run]).values()))
+    records = list(merge([record for folder in folders for record in read_folder(Path(folder))]).values())
+    if mine is None:
+        mine = {record.method for record in records if record.method.partition(":")[0] not in BASELINES}
+    suites = standings(records)
+
     board = sheets.board(suites)
     sheets.write_csv(board, out / "leaderboard.csv")
     sheets.write_csv(sheets.by_concept(suites), out / "by_concept.csv")
     sheets.write_csv(sheets.worst_case(suites), out / "worst_case.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
-    shown = [t for s in suites for t in tables(s, mine)]
-    markup.write_text(out / "leaderboard.md", markup.markdown(shown))
-    markup.write_text(out / "leaderboard.tex", markup.latex(shown))
-    board.attrs = {"tables": shown, "report": str(out / "report.html")}
+
+    sections = [Section(suite, tables(suite, mine), _pictures(suite)) for suite in suites]
+    every_table = [table for section in sections for table in section.tables]
+    markup.write_text(out / "leaderboard.md", markup.markdown(every_table))
+    markup.write_text(out / "leaderboard.tex", markup.latex(every_table))
+    markup.write_text(out / "report.html", page(sections))
+    if pictured := next((section for section in sections if section.pictures), None):
+        columns = grid.overview(list(pictured.pictures.values()))
+        grid.write_grid(columns, grid.pictured_methods(pictured.suite.worst, columns), out / "grid.png")
+    board.attrs = {"tables": every_table, "report": str(out / "report.html")}
     return board
+
+
+def _pictures(suite: Standings) -> dict[str, list[grid.Strip]]:
+    return {attack: strips for attack, rows in suite.attacks.items() if (strips := grid.strips(rows))}

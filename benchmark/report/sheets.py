@@ -13,6 +13,7 @@ from eraselab.metrics.measure import Row
 from eraselab.metrics.ranking import Standings
 
 LIMITS = ("", "_lo", "_hi")
+COSTS = ["seconds", "peak_mb", "parameters"]
 
 
 def all_rows(suites: Sequence[Standings]) -> list[Row]:
@@ -42,17 +43,21 @@ def costs(suites: Sequence[Standings]) -> pd.DataFrame:
         for target, cost in sorted(record.costs.items()):
             labels = {"suite": record.suite, "method": record.method, "concept": target}
             edits.setdefault((record.suite, record.method, target), labels | cost | record.provenance)
-    columns = ["suite", "method", "concept", "seconds", "peak_mb", "parameters", "device", "dtype"]
+    columns = ["suite", "method", "concept", *COSTS, "device", "dtype"]
     return pd.DataFrame(list(edits.values()), columns=columns)
 
 
-def write_csv(sheet: pd.DataFrame, path: Path) -> None:
+def csv_text(sheet: pd.DataFrame) -> str:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     safe = sheet.copy()
     for column in sheet.select_dtypes(["object", "string"]):
         safe[column] = sheet[column].replace(r"^(\s*[=+\-@]|[\t\r])", r"'\1", regex=True)
+    return str(safe.to_csv(index=False, lineterminator="\n"))
+
+
+def write_csv(sheet: pd.DataFrame, path: Path) -> None:
     with written_aside(path) as aside:
-        safe.to_csv(aside, index=False, lineterminator="\n")
+        aside.write_bytes(csv_text(sheet).encode())
 
 
 def _by_name(rows: Sequence[Row]) -> list[Row]:

@@ -39,10 +39,10 @@ def _complete(record: Record) -> bool:
 
 
 def _require_one_model(records: list[Record]) -> None:
-    """A suite's attacks meet in the worst case, so they must be attacks on the same edits of the same model."""
+    """A suite's attacks meet in the worst case, so they must be attacks on the same model."""
     firsts: dict[str, Record] = {}
     for record in records:
-        require_same_protocol(firsts.setdefault(record.suite, record), record, only=("weights", "targets"))
+        require_same_protocol(firsts.setdefault(record.suite, record), record, only=("weights",))
 
 
 def require_same_protocol(first: Record, second: Record, only: tuple[str, ...] = ()) -> None:

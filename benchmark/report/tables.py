@@ -67,6 +67,9 @@ class Table:
     notes: list[str]
     verdicts: list[str]
 
+    def __deepcopy__(self, memo: object) -> "Table":
+        return self  # pandas copies a DataFrame's `attrs`, where tables travel, at every operation
+
     @property
     def title(self) -> str:
         return f"{self.suite}: {self.attack}"
