@@ -1,0 +1,164 @@
+"""What a run is: a model, its sizes and its schedule, written as `sysbinder:blocks=4,seed=1`."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+
+from eraselab.errors import BadInput, unknown
+
+MODELS = ("sysbinder", "slate", "slot-attention", "iodine")
+DECODERS = ("tokens", "mixture")
+PATCH = 4  # pixels along the side of one dVAE token
+COUPLER_HEADS = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's, for CLEVR-Easy."""
+
+    model: str = "sysbinder"
+    preset: str = "paper"
+    data: str = "shapes"  # shapes, sandbox or a folder
+    scenes: int = 100_000  # how many to draw, where they are procedural
+    seed: int = 0
+
+    side: int = 128
+    stride: int = 2
+    kernel: int = 5
+    channels: int = 512
+    features: int = 192
+
+    slots: int = 4
+    iterations: int = 3
+    blocks: int = 8
+    block_width: int = 256
+    block_hidden: int = 24
+    prototypes: int = 64  # 0 for no memory
+    sharpness: float = 1.0  # scales the memory's logits, whose range shrinks with the block's width
+    learned_start: int = 0  # 1 gives each slot a starting point of its own in place of noise
+
+    decoder: str = "tokens"
+    decoder_channels: int = 64
+    vocabulary: int = 4096
+    logit_norm: float = 0.0  # the gain of a batch norm on the dVAE's logits, which keeps tokens in use; 0 for none
+    width: int = 192
+    layers: int = 8
+    heads: int = 4
+    dropout: float = 0.1
+    blanking: float = 0.0  # the share of earlier tokens hidden from the transformer, so that it must ask the slots
+
+    steps: int = 200_000
+    batch: int = 40
+    encoder_rate: float = 1e-4
+    decoder_rate: float = 3e-4
+    dvae_rate: float = 3e-4
+    warmup: int = 30_000
+    half_life: int = 250_000
+    cooling: int = 30_000  # steps over which the dVAE's temperature falls
+    pretraining: int = 0  # the first steps, which train only the dVAE; it is then frozen. 0 trains all parts together
+
+    @property
+    def slot_width(self) -> int:
+        return self.blocks * self.block_width
+
+    @property
+    def dvae_steps(self) -> int:
+        return self.pretraining if self.decoder == "tokens" else 0
+
+    @property
+    def chunks(self) -> int:
+        """The parts in which a slot is scored. A baseline's slot is cut as finely as its preset's SysBinder."""
+        return self.blocks if self.blocks > 1 else math.gcd(self.slot_width, PRESETS[self.preset].blocks)
+
+    @property
+    def name(self) -> str:
+        """The shortest text that `parse` reads as this run. It leaves out `steps`, since a run can be extended."""
+        usual = asdict(replace(defaults(self.model, self.preset), preset="small", steps=self.steps))
+        changes = ",".join(f"{key}={value}" for key, value in asdict(self).items() if value != usual[key])
+        return f"{self.model}:{changes}" if changes else self.model
+
+
+PRESETS = {
+    "paper": Settings(),
+    "small": Settings(
+        preset="small",
+        side=32,
+        kernel=3,
+        channels=64,
+        features=64,
+        block_width=32,
+        block_hidden=32,
+        prototypes=32,
+        sharpness=2.0,
+        vocabulary=256,
+        logit_norm=5.0,
+        width=128,
+        layers=3,
+        dropout=0.0,
+        steps=20_000,
+        batch=64,
+        encoder_rate=4e-4,
+        decoder_rate=8e-4,
+        dvae_rate=1.5e-3,
+        warmup=500,
+        half_life=15_000,
+        cooling=3_000,
+        pretraining=3_000,
+    ),
+}
+MAY_BE_ZERO = {"seed", "prototypes", "learned_start", "dropout", "blanking", "steps", "pretraining", "logit_norm"}
+
+
+def defaults(model: str, preset: str) -> Settings:
+    if model not in MODELS:
+        raise unknown("model", model, MODELS)
+    if preset not in PRESETS:
+        raise unknown("preset", preset, PRESETS)
+    full = replace(PRESETS[preset], model=model)
+    if model == "sysbinder":
+        return full
+    plain = replace(full, blocks=1, prototypes=0)
+    if model == "slate":
+        return replace(plain, block_width=full.slot_width, block_hidden=full.blocks * full.block_hidden)
+    pixelwise = replace(plain, block_width=64, block_hidden=128, decoder="mixture")
+    return replace(pixelwise, iterations=5, batch=32) if model == "iodine" else pixelwise
+
+
+def parse(text: str, **fallbacks: object) -> Settings:
+    """Read `model:key=value,...`. Keys that it leaves out come from `fallbacks`, then from the preset."""
+    model, _, options = text.partition(":")
+    given = {key: str(value) for key, value in fallbacks.items() if value is not None}
+    for option in filter(None, options.split(",")):
+        key, _, value = option.partition("=")
+        given[key.strip()] = value.strip()
+    values = asdict(defaults(model, given.get("preset", "small")))
+    for key, value in given.items():
+        if key not in values or key == "model":
+            raise unknown("setting", key, values.keys() - {"model"})
+        kind = type(values[key])
+        try:
+            values[key] = kind(value)
+        except ValueError:
+            raise BadInput(f"{key} takes {'a whole' if kind is int else 'a'} number, not {value!r}") from None
+    return _checked(Settings(**values))
+
+
+def _checked(settings: Settings) -> Settings:
+    for key, value in asdict(settings).items():
+        if not isinstance(value, str) and not (0 < value < 2**31 or (value == 0 and key in MAY_BE_ZERO)):
+            raise BadInput(f"{key}={value} is out of range")
+    if settings.decoder not in DECODERS:
+        raise unknown("decoder", settings.decoder, DECODERS)
+    rules = {
+        f"side must be a multiple of {PATCH} and of stride": settings.side % math.lcm(PATCH, settings.stride) == 0,
+        "kernel must be odd": settings.kernel % 2 == 1,
+        f"width must be a multiple of {COUPLER_HEADS} and of heads": (
+            settings.width % math.lcm(COUPLER_HEADS, settings.heads) == 0
+        ),
+        "dropout and blanking must be below 1": max(settings.dropout, settings.blanking) < 1,
+        "iodine has only the mixture decoder": settings.model != "iodine" or settings.decoder == "mixture",
+        "data must be shapes, sandbox or a folder": bool(settings.data),
+    }
+    for rule, kept in rules.items():
+        if not kept:
+            raise BadInput(rule)
+    return settings
