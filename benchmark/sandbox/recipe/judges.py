@@ -36,8 +36,7 @@ CLIP_CONFIG = {
 
 def train_classifier(job: Job) -> None:
     images, labels, _ = _examples(job)
-    network = Classifier().to(job.device)
-    _channels_last(network)
+    network = Classifier().to(job.device).to(memory_format=torch.channels_last)
 
     def loss() -> Tensor:
         rows = job.pick(images)
@@ -53,8 +52,7 @@ def train_clip(job: Job) -> None:
     import open_clip  # the other stages do without it
 
     images, labels, captions = _examples(job)
-    model = open_clip.CLIP(**CLIP_CONFIG["model_cfg"]).to(job.device)
-    _channels_last(model)
+    model = open_clip.CLIP(**CLIP_CONFIG["model_cfg"]).to(job.device).to(memory_format=torch.channels_last)
     tokenize = open_clip.SimpleTokenizer(context_length=model.context_length)
     names, shown = _bare_names(labels)
     caption_ids, name_ids = tokenize(captions).to(job.device), tokenize(names).to(job.device)
@@ -105,10 +103,6 @@ def _bare_names(labels: Tensor) -> tuple[list[str], Tensor]:
                 names.append(name)
                 columns.append(column == index)
     return names, torch.stack(columns, 1).float()
-
-
-def _channels_last(network: nn.Module) -> None:
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _in_half(network: nn.Module) -> dict[str, Tensor]:
