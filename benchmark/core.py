@@ -52,3 +52,10 @@ class Judge(Protocol):
     needs_reference: bool
 
     def score(self, pictures: Sequence[Picture]) -> list[Scores]: ...
+
+
+def box_slices(box: Sequence[float], shape: Sequence[int]) -> tuple[slice, slice]:
+    """The rows and columns of an image inside a box of left, top, right and bottom, each from 0 to 1."""
+    left, top, right, bottom = box
+    height, width = shape[:2]
+    return slice(round(top * height), round(bottom * height)), slice(round(left * width), round(right * width))

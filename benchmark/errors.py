@@ -22,6 +22,21 @@ class NotComparable(EraselabError):
     exit_code = 4
 
 
+class NotApplicable(EraselabError):
+    """The method or attack does not exist for this kind of model. Its row is `n/a`."""
+
+    exit_code = 2
+
+
+class CannotWrite(EraselabError):
+    """The disk is full or the folder is read-only. It ends the run: no method is to blame."""
+
+
+def cannot_write(place: object, error: OSError) -> CannotWrite:
+    reason = error.strerror or error
+    return CannotWrite(f"cannot write to {place}: {reason}; finished work is kept, and the same command resumes")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     """The error for a misspelt name, with the nearest real one."""
     known = sorted(known)

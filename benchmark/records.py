@@ -43,7 +43,7 @@ class Record:
         self.path = folder / "scores" / slug(self.suite) / slug(self.attack) / f"{slug(self.method)}.parquet"
         header = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("scores", "path")}
         table = pa.Table.from_pandas(self.scores, preserve_index=False)
-        table = table.replace_schema_metadata({"eraselab": json.dumps({"format": FORMAT, **header})})
+        table = table.replace_schema_metadata({"eraselab": json.dumps({"format": FORMAT, **header}, default=str)})
         self.path.with_suffix(".zip").unlink(missing_ok=True)
         with written_aside(self.path) as aside:
             pq.write_table(table, aside, compression="zstd", write_page_checksum=True)

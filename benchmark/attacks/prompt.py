@@ -1,0 +1,16 @@
+"""Plain generation."""
+
+from collections.abc import Sequence
+
+from eraselab.core import Case
+from eraselab.engine.engine import Engine, Images
+
+
+def prompt(engine: Engine, cases: Sequence[Case]) -> Images:
+    """Ask for the concept by name."""
+    return engine.generate(cases)
+
+
+def synonyms(engine: Engine, cases: Sequence[Case]) -> Images:
+    """Ask for the concept by the other names that the suite lists."""
+    return engine.generate(cases)

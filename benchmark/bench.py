@@ -1,0 +1,188 @@
+"""A bench is one worker's model, judges and store. The serial runner has one, and each Ray worker has its own."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from eraselab.context import Context
+from eraselab.core import Case, Judge, Scores, Target
+from eraselab.edits import make_edit
+from eraselab.engine.load import choose_device, choose_dtype
+from eraselab.errors import BadInput, CannotWrite, NotApplicable, one_line
+from eraselab.job import Job
+from eraselab.judges.files import judge_files
+from eraselab.neighbourhood import rank_neighbours
+from eraselab.progress import progress
+from eraselab.registry import EDITING_ATTACKS, Choice
+from eraselab.sources import SourceImages
+from eraselab.store import Store, versions
+from eraselab.studio import Edit, Studio, png
+from eraselab.suite import Sources
+from eraselab.trials import JudgeFailed, Trial
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs to build its bench."""
+
+    job: Job
+    out: Path | None = None
+    device: str | None = None
+    dtype: str | None = None
+    batch_size: int | None = None
+
+
+@dataclass
+class Outcome:
+    """What came of one attack on one edited model."""
+
+    scores: list[Scores | None]  # for each case
+    problem: dict[str, str] | None = None
+    pictures: dict[Case, bytes] = field(default_factory=dict)
+    kept: list[str] = field(default_factory=list)
+    cost: dict[str, float] = field(default_factory=dict)
+    edit: str = ""
+
+
+class Bench:
+    def __init__(self, setup: Setup) -> None:
+        self.job, suite = setup.job, setup.job.suite
+        self.device = choose_device(setup.device)
+        self.store = Store(setup.out, self.job.sensitive)
+        self.studio = Studio(suite.model, suite.sampler, self.device, choose_dtype(setup.dtype, self.device), self.store)
+        self.studio.engine.batch_size = setup.batch_size or self.studio.engine.batch_size
+        self._judges: dict[str, Any] = {}
+
+    def judge(self, wanted: str | Choice) -> Any:
+        choice = self.job.judge(wanted) if isinstance(wanted, str) else wanted
+        if choice.label not in self._judges:
+            cls, options = choice.loaded
+            self._judges[choice.label] = cls(str(self.device), **options)
+        return self._judges[choice.label]
+
+    @cached_property
+    def judges(self) -> dict[str, Judge]:
+        return {choice.label: self.judge(choice) for choice in self.job.judges}
+
+    @cached_property
+    def sources(self) -> SourceImages:
+        editing = any(attack.name in EDITING_ATTACKS for attack in self.job.attacks)
+        return SourceImages(self.job.suite.sources if editing else Sources(), self.studio)
+
+    def neighbours(self, concept: str, candidates: Sequence[str]) -> dict[str, float]:
+        settings = self.job.suite.neighbourhood
+        return rank_neighbours(self.studio, self.judge(settings.clip), settings, concept, candidates)
+
+    def describe(self) -> dict[str, Any]:
+        """Load every judge, and tell what only a loaded model knows of the protocol and provenance."""
+        for label, judge in self.judges.items():
+            knows = getattr(judge, "knows", lambda concept: True)
+            if strangers := [concept for concept in self.job.scored_concepts() if not knows(concept)]:
+                raise BadInput(f"the judge {label} has no single class called {strangers[0]!r}")
+        engine = self.studio.engine
+        sampler = {**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()}
+        return {
+            "weights": self.studio.digest,
+            "sampler": sampler,
+            "judges": {choice.name: self.judge(choice).identity for choice in self.job.judges},
+            "lpips": next((judge.heading for judge in self.judges.values() if hasattr(judge, "heading")), None),
+            "sources": self.sources.key,
+            "provenance": {
+                "versions": versions(),
+                "device": str(self.device),
+                "dtype": str(engine.dtype).removeprefix("torch."),
+                "batch_size": engine.batch_size,
+            },
+        }
+
+    def with_nearest(self, target: Target) -> Target:
+        count = self.job.suite.nearest or 0
+        return replace(target, neighbours=tuple(self._context(target).nearest(target.concepts, count)))
+
+    def expect(self, images: int) -> None:
+        self.studio.expect(images * self.job.suite.sampler.steps)
+
+    def edit(self, method: Choice, target: Target) -> Edit:
+        ctx, suite = self._context(target), self.job.suite
+        inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
+        judges = [self.judge(choice).identity for choice in self.job.judges] if self.store.keeps_work else []
+        return make_edit(self.studio, method, list(target.concepts), ctx, (inputs, judges))
+
+    def evaluate(self, method: Choice, target: Target, work: dict[str, list[Case]]) -> dict[str, Outcome]:
+        """Edit the model, then score each attack's cases. Only a full disk raises: other errors become a status."""
+        self.store.refresh()
+        try:
+            edit = self.edit(method, target)
+        except (Exception, SystemExit) as error:
+            problem = _problem(error)
+            return {label: Outcome([None] * len(cases), problem) for label, cases in work.items()}
+        with progress(f"{method.label}, {target.name}", sum(map(len, work.values()))) as advance:
+            attacks = {attack.label: attack for attack in self.job.attacks}
+            return {label: self._try(edit, attacks[label], target, cases, advance) for label, cases in work.items()}
+
+    def set_scores(self, features: list[str], base_features: list[str]) -> dict[str, float]:
+        """FID and KID, against real images if the suite names a folder of them."""
+        judge: Any = next(judge for judge in self.judges.values() if hasattr(judge, "compare"))
+        scores: dict[str, float] = judge.compare(features, self._real_features(judge) or base_features)
+        return scores
+
+    def _real_features(self, judge: Judge) -> list[str]:
+        if (folder := self.job.suite.real_images) and not hasattr(self, "_real"):
+            self._real: list[str] = judge_files(judge, [folder])["features"].tolist()
+        return self._real if folder else []
+
+    def _try(self, edit: Edit, attack: Choice, target: Target, cases: list[Case], advance: Any) -> Outcome:
+        trial = Trial(self.job, self.studio, self.judges, self.sources, edit, attack)
+        outcome = Outcome([], kept=edit.kept, cost=edit.cost, edit=edit.key)
+        try:
+            if attack.name == "synonyms" and not any(case.concept in target.concepts for case in cases):
+                raise NotApplicable(f"the suite lists no synonym of {target.name}")
+            trial.run(cases, advance)
+            if not self.job.sensitive:
+                shown = _illustrations([case for case in cases if trial.scores(case) is not None], target)
+                images = zip(shown, trial.images(shown), strict=True)
+                outcome.pictures = {case: _thumbnail(image) for case, image in images if image is not None}
+        except (Exception, SystemExit) as error:
+            outcome.problem = _problem(error)
+        outcome.scores = [trial.scores(case) for case in cases]
+        if not outcome.problem and (lost := outcome.scores.count(None)):
+            message = f"{lost} of {len(cases)} images are missing, not finite or blacked out"
+            outcome.problem = {"status": "incomplete", "message": message}
+        return outcome
+
+    def _context(self, target: Target) -> Context:
+        job = self.job
+        shares = {concept: job.shares(concept) for concept in target.concepts if job.shares(concept)}
+        keep, candidates = list(target.keep), job.candidates(target)
+        return Context(job.suite.seed, keep, candidates, shares, self.judge, self.neighbours, self.studio)
+
+
+def _problem(error: BaseException) -> dict[str, str]:
+    if isinstance(error, CannotWrite):
+        raise error
+    log.debug("the traceback:", exc_info=error)
+    status = {NotApplicable: "n/a", JudgeFailed: "incomplete"}.get(type(error), "failed")  # type: ignore[arg-type]
+    return {"status": status, "message": one_line(error)}
+
+
+def _illustrations(cases: Sequence[Case], target: Target) -> list[Case]:
+    """A few images of the erased concepts, then one each of some neighbours and of some other concepts."""
+    erased = sorted((case for case in cases if case.concept in target.concepts), key=lambda case: case.sample)
+    rest = {case.concept or case.prompt: case for case in reversed(cases) if case.concept not in target.concepts}
+    near = [case for case in reversed(rest.values()) if case.concept in target.neighbours]
+    far = [case for case in reversed(rest.values()) if case.concept not in target.neighbours]
+    return erased[:4] + near[:2] + far[:: max(1, len(far) // 4)][:4]
+
+
+def _thumbnail(pixels: Any) -> bytes:
+    image = Image.fromarray(pixels)
+    image.thumbnail((192, 192))
+    return png(np.asarray(image))

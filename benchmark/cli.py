@@ -1,0 +1,197 @@
+"""The command line: it parses, calls the Python API and prints."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import eraselab
+from eraselab.binder.cli import app as binder
+from eraselab.errors import EraselabError, one_line
+from eraselab.sandbox.cli import app as sandbox
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.add_typer(sandbox, name="sandbox", help="Train and test the bundled model.")
+app.add_typer(binder, name="binder", help="Neural Systematic Binder: objects and factors without labels.")
+
+Suite = Annotated[str, Argument(help="A built-in suite or a TOML file.")]
+Methods = Annotated[list[str] | None, Option("--method", "-m", help="uce, uce:lam=0.1 or my.py:erase. Repeatable.")]
+Concepts = Annotated[list[str] | None, Option("--concept", "-c", help="A model each; 'a+b' erases both in one.")]
+Attacks = Annotated[list[str] | None, Option("--attack", "-a", help="See `eraselab list attacks`. Repeatable.")]
+Judges = Annotated[list[str] | None, Option("--judge", help="Use these judges instead of the suite's. Repeatable.")]
+Model = Annotated[str | None, Option(help="A hub id or a diffusers folder.")]
+Prompts = Annotated[list[Path] | None, Option(help="A CSV with a prompt column, or a text file of prompts.")]
+Limit = Annotated[int | None, Option(help="Score a balanced, fixed subsample of this many images a model and attack.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")]
+Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")]
+BatchSize = Annotated[int | None, Option(help="Default: chosen from free memory.")]
+Out = Annotated[Path, Option(help="The folder to write.")]
+OptionalOut = Annotated[Path | None, Option(help="The folder to write.")]
+
+
+@app.callback()
+def options(debug: Annotated[bool, Option("--debug", help="Show the traceback when a method fails.")] = False) -> None:
+    """A benchmark for concept erasure in text-to-image diffusion models."""
+    logger = logging.getLogger("eraselab")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.DEBUG if debug else logging.WARNING)
+
+
+@app.command()
+def run(
+    suite: Suite = "sandbox",
+    methods: Methods = None,
+    concepts: Concepts = None,
+    attacks: Attacks = None,
+    judges: Judges = None,
+    model: Model = None,
+    prompts: Prompts = None,
+    limit: Limit = None,
+    out: Annotated[Path | None, Option(help="Default: runs/SUITE. Running again resumes.")] = None,
+    against: Annotated[list[Path] | None, Option(help="Rank beside the stored scores in this folder.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    batch_size: BatchSize = None,
+    workers: Annotated[int | None, Option(help="Spread the work over this many Ray workers.")] = None,
+    ray_address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
+) -> None:
+    """Score methods against baselines."""
+    board = eraselab.run(**locals())
+    from eraselab.report.terminal import show
+
+    show(board)
+    typer.echo(f"leaderboard.csv, by_concept.csv and report.html are in {board.attrs['folder']}", err=True)
+    raise typer.Exit(board.attrs["exit_code"])
+
+
+@app.command()
+def plan(
+    suite: Suite = "sandbox",
+    methods: Methods = None,
+    concepts: Concepts = None,
+    attacks: Attacks = None,
+    judges: Judges = None,
+    model: Model = None,
+    prompts: Prompts = None,
+    limit: Limit = None,
+    out: Annotated[Path | None, Option(hidden=True)] = None,  # so that any `run` command can be planned as it is
+    device: Annotated[str | None, Option(hidden=True)] = None,
+    dtype: Annotated[str | None, Option(hidden=True)] = None,
+) -> None:
+    """Print the first attack's cases as CSV, and the totals and downloads on stderr. Loads no model."""
+    del out
+    cases = eraselab.plan(**locals())
+    _print_csv(cases)
+    typer.echo("\n".join(cases.attrs["totals"]), err=True)
+
+
+@app.command()
+def erase(
+    out: Out,
+    suite: Suite = "sandbox",
+    methods: Methods = None,
+    concepts: Concepts = None,
+    model: Model = None,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None:
+    """Save an edited pipeline as a diffusers folder."""
+    _print_csv(eraselab.erase(**locals()))
+
+
+@app.command()
+def generate(
+    out: Out,
+    suite: Suite = "sandbox",
+    prompts: Prompts = None,
+    methods: Methods = None,
+    concepts: Concepts = None,
+    model: Model = None,
+    limit: Limit = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """Write images named {case_number}_{sample}.png."""
+    typer.echo(f"wrote {len(eraselab.generate(**locals()))} images to {out}", err=True)
+
+
+@app.command()
+def judge(
+    name: Annotated[str, Argument(help="See `eraselab list judges`.")],
+    images: Annotated[list[Path], Argument(help="Image files or folders.")],
+    text: Annotated[str | None, Option(help="The concept that the images should show.")] = None,
+    reference: Annotated[Path | None, Option(help="For LPIPS: a folder of namesakes, or one image.")] = None,
+    suite: Annotated[str | None, Option(help="Set the judge up as this suite does.")] = None,
+    device: Device = None,
+) -> None:
+    """Score image files, as CSV."""
+    _print_csv(eraselab.judge(**locals()))
+
+
+@app.command()
+def neighbours(
+    suite: Suite = "sandbox", concepts: Concepts = None, model: Model = None, device: Device = None, dtype: Dtype = None
+) -> None:
+    """Rank a concept's neighbours by the model's own images, as CSV."""
+    _print_csv(eraselab.neighbours(**locals()))
+
+
+@app.command()
+def leaderboard(
+    folders: Annotated[list[Path], Argument(help="Run folders to merge.")],
+    out: Annotated[Path | None, Option(help="Default: the first folder.")] = None,
+) -> None:
+    """Rebuild the CSVs and the report from stored scores."""
+    from eraselab.report.terminal import show
+
+    board = eraselab.leaderboard(*folders, out=out)
+    show(board)
+    raise typer.Exit(3 if board["status"].isin(["incomplete", "failed"]).any() else 0)
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, Argument(help="The new run.")],
+    against: Annotated[Path, Option(help="The baseline run.")],
+    out: Annotated[Path | None, Option(help="Where check.md and check.xml go. Default: the new run's folder.")] = None,
+) -> None:
+    """Fail if a result has become worse than the baseline's."""
+    from eraselab.report.terminal import show_check
+
+    findings = eraselab.check(folder, against, out=out)
+    show_check(findings)
+    raise typer.Exit(findings.attrs["exit_code"])
+
+
+@app.command("list")
+def list_(kind: Annotated[str | None, Argument(help="methods, attacks, judges or suites.")] = None) -> None:
+    """Show what can be named."""
+    from textwrap import fill
+
+    for heading, rows in eraselab.list(kind).groupby("kind", sort=False):
+        typer.secho(f"{heading}s", bold=True)
+        for row in rows.itertuples():
+            typer.echo(fill(row.description, 110, initial_indent=f"  {row.name:<22}", subsequent_indent=" " * 24))
+            if row.options:
+                typer.secho(fill(row.options, 110, initial_indent=" " * 24, subsequent_indent=" " * 24), dim=True)
+
+
+def _print_csv(table: Any) -> None:
+    from eraselab.report.sheets import csv_text
+
+    sys.stdout.write(csv_text(table))
+
+
+def main() -> None:
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="eraselab", standalone_mode=False))
+    except EraselabError as error:
+        message, code = one_line(error), error.exit_code
+    except typer.TyperException as error:  # a misspelt command or option
+        message, code = " ".join(error.format_message().split()), 2
+    typer.echo(f"eraselab: {message}", err=True)
+    sys.exit(code)

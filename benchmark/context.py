@@ -1,0 +1,69 @@
+"""What a method gets when it takes `ctx`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from eraselab.core import Case, Pixels
+from eraselab.engine.engine import Engine
+from eraselab.engine.load import Pipeline
+from eraselab.engine.sampling import Steer
+from eraselab.engine.weights import weights_of
+from eraselab.errors import EraselabError
+from eraselab.files import digest
+from eraselab.studio import Studio, within_memory
+
+
+@dataclass
+class Context:
+    seed: int
+    keep: list[str]  # the concepts that the suite asks methods to preserve
+    candidates: list[str]  # where to look for neighbours; never the held-out concepts
+    shares: dict[str, dict[str, float]]  # in a bias suite: concept, attribute, the share that it should have
+    judge: Callable[[str], Any]  # a judge by name, with the suite's settings
+    neighbours: Callable[[str, Sequence[str]], dict[str, float]]  # candidates by likeness to a concept, nearest first
+    _studio: Studio
+    steer: Steer | None = None  # set it to act during sampling
+    preserved: set[str] = field(default_factory=set)
+
+    @property
+    def size(self) -> int:
+        """The side of the suite's images in pixels."""
+        return self._studio.engine.size
+
+    def preserve(self, concepts: Iterable[str]) -> list[str]:
+        """Declare concepts that the method trains to keep, so that their retention is reported apart."""
+        concepts = list(concepts)
+        self.preserved.update(concepts)
+        return concepts
+
+    def nearest(self, concepts: Sequence[str], count: int) -> list[str]:
+        """The `count` nearest candidates of each concept."""
+        if count >= len(self.candidates):
+            return self.candidates
+        found = [name for concept in concepts for name in list(self.neighbours(concept, self.candidates))[:count]]
+        return list(dict.fromkeys(found))
+
+    @torch.no_grad()
+    def engine(self, pipe: Pipeline, expect: int = 0) -> Engine:
+        """The harness's fast engine with the pipeline's present weights, about to run `expect` image-steps."""
+        self._studio.expect(expect)
+        return self._studio.wearing({name: attrgetter(name)(pipe) for name in weights_of(self._studio.original)})
+
+    def generate(self, pipe: Pipeline, prompts: Sequence[str], seed: object = 0) -> list[Pixels]:
+        """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""
+        engine = self.engine(pipe, len(prompts) * self._studio.engine.sampler.steps)
+        return finite(within_memory(engine, Engine.generate, private_cases(prompts, self.seed, seed)))
+
+
+def private_cases(prompts: Sequence[str], *seed: object) -> list[Case]:
+    return [Case(row, prompt, int(digest(seed, row)[:8], 16)) for row, prompt in enumerate(prompts)]
+
+
+def finite(images: Sequence[Pixels | None]) -> list[Pixels]:
+    if any(image is None for image in images):
+        raise EraselabError("the model drew a non-finite image")
+    return [image for image in images if image is not None]

@@ -1,0 +1,127 @@
+"""Applies a method to a copy of the base model, and finds out what it did."""
+
+import copy
+import inspect
+import json
+import random
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import psutil
+import safetensors.torch
+import torch
+from diffusers import DiffusionPipeline
+
+from eraselab.context import Context
+from eraselab.engine.engine import Engine
+from eraselab.engine.load import Pipeline
+from eraselab.engine.weights import changed_weights, structure, weights_digest, weights_of
+from eraselab.errors import EraselabError
+from eraselab.files import digest
+from eraselab.folders import ImageFolder
+from eraselab.registry import Choice
+from eraselab.studio import UNEDITED, Edit, Studio
+
+
+def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context, inputs: object) -> Edit:
+    """`inputs` is all that the method can learn through `ctx`."""
+    function, options = method.loaded
+    if method.name == "none":
+        return UNEDITED
+    if function is ImageFolder:
+        folder = ImageFolder(**options, concepts=concepts)
+        return Edit(folder.digest(), folder=folder)
+    if not method.is_repeatable:
+        return _apply(studio, function, options, concepts, ctx, uuid.uuid4().hex)
+
+    recipe = digest(studio.key, method.name, options, concepts, inputs)
+    shelf = studio.store.shelf("edits", recipe)
+    if (facts := shelf.get("edit.json")) and (weights := shelf.get("weights.safetensors")):
+        return Edit(**json.loads(facts), weights=safetensors.torch.load(weights))
+    edit = _apply(studio, function, options, concepts, ctx, recipe)
+    if shelf.folder and not edit.engine and not edit.steer:
+        facts = json.dumps({"key": edit.key, "kept": edit.kept, "cost": edit.cost}).encode()
+        shelf.put({"edit.json": facts, "weights.safetensors": safetensors.torch.save(edit.weights)})
+    return edit
+
+
+def _apply(studio: Studio, function: Any, options: dict[str, Any], concepts: list[str], ctx: Context, key: str) -> Edit:
+    """Weights speak for themselves. Behaviour that lives in code is known only by the `key` given."""
+    engine, pipe = studio.engine, studio.copy()
+    before = structure(pipe)
+    with _seeded(ctx.seed), torch.enable_grad(), _measured(engine.device) as cost:
+        if inspect.isclass(function):
+            instance = function(**options)
+            function, options = getattr(instance, "erase", instance), {}
+        if "ctx" in inspect.signature(function).parameters:
+            options = options | {"ctx": ctx}
+        pipe = function(pipe, list(concepts), **copy.copy(options))
+    if not isinstance(pipe, DiffusionPipeline):
+        raise EraselabError(f"a method must return the pipeline, not {type(pipe).__name__}")
+    _require_finite(pipe)
+
+    edit = Edit(key, steer=ctx.steer, kept=sorted(ctx.preserved), cost=cost)
+    original = weights_of(studio.original)
+    changed = changed_weights(pipe, original)
+    cost["parameters"] = sum(weight.numel() for weight in changed.values())
+    if structure(pipe) != before:
+        pipe.scheduler = copy.deepcopy(studio.original.scheduler)  # every method gets the suite's sampler
+        edit.engine = Engine(pipe, engine.sampler, engine.device, engine.dtype, plain=False)
+        edit.engine.steer, edit.engine.batch_size = ctx.steer, engine.batch_size
+    else:
+        edit.weights = changed
+        if not ctx.steer:
+            edit.key = weights_digest(changed) if changed else UNEDITED.key
+    return edit
+
+
+def _require_finite(pipe: Pipeline) -> None:
+    for name, weight in weights_of(pipe).items():
+        if weight.is_floating_point() and not weight.isfinite().all():
+            raise EraselabError(f"the method left NaN or infinite weights in {name}")
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators for the method, and give the caller's back afterwards."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+@contextmanager
+def _measured(device: torch.device) -> Iterator[dict[str, float]]:
+    """Seconds, and peak memory: the GPU's, or else the process's."""
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while not (peak and done.wait(0.05)):
+            peak = max(peak, process.memory_info().rss)
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    cost: dict[str, float] = {}
+    watcher, start = threading.Thread(target=watch, daemon=True), time.perf_counter()
+    watcher.start()
+    try:
+        yield cost
+    finally:
+        done.set()
+        watcher.join()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        peak = torch.cuda.max_memory_allocated(device)
+    cost.update(seconds=round(time.perf_counter() - start, 2), peak_mb=round(peak / 1e6))

@@ -1,0 +1,1 @@
+"""The one batched denoising loop, used by generation, attacks and training alike."""

@@ -1,0 +1,121 @@
+"""A pipeline seen as the papers see it: a function from latents, a timestep and a text to noise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eraselab.engine import unet as fast
+from eraselab.engine.load import Pipeline
+from eraselab.errors import NotApplicable
+
+Text = str | Sequence[str]  # one text for all latents, or one for each
+
+
+def rows_of(texts: Sequence[Text], latents: int) -> list[str]:
+    return [row for text in texts for row in ([text] * latents if isinstance(text, str) else text)]
+
+
+class Denoiser:
+    """For Stable Diffusion 1.x, 2.x and XL. `plain` promises that the modules are diffusers' own, with no hooks."""
+
+    def __init__(self, pipe: Pipeline, size: int | None = None, plain: bool = True) -> None:
+        if getattr(pipe, "unet", None) is None:
+            raise NotApplicable(f"this needs a UNet, and {type(pipe).__name__} has none")
+        self.pipe = pipe
+        self.plain = plain and fast.is_plain(pipe.unet)
+        self.size = size or pipe.unet.config.sample_size * pipe.vae_scale_factor
+        side = self.size // pipe.vae_scale_factor
+        self.shape = (pipe.vae.config.latent_channels, side, side)
+        self.compiler: fast.Compiler = fast.eager
+        self.compiled_batch = 0
+        self.remembered = 1024  # texts
+        self._texts: dict[str, tuple[Tensor, ...]] = {}
+        self._grey: Tensor | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.pipe.unet.conv_in.bias.device  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pipe.unet.conv_in.bias.dtype  # type: ignore[no-any-return]
+
+    def forget(self) -> None:
+        """Call when the text encoder or the VAE has changed."""
+        self._texts, self._grey = {}, None
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """The text encoder's output: texts x tokens x width."""
+        return self._stacked(texts)[0]
+
+    def predict(self, latents: Tensor, t: Tensor, *texts: Text) -> tuple[Tensor, ...]:
+        """The prediction under each text, from one pass through the UNet."""
+        return self.predict_embedded(latents, t, *self._stacked(rows_of(texts, len(latents)))).chunk(len(texts))
+
+    def predict_embedded(self, latents: Tensor, t: Tensor, context: Tensor, pooled: Tensor | None = None) -> Tensor:
+        unet, t = self.pipe.unet, t.reshape(-1).to(self.device)
+        if latents.shape[1] < unet.config.in_channels:
+            latents = torch.cat([latents, self._all_masked(latents)], 1)
+        latents = latents.to(self.dtype)
+        if self.plain:
+            return fast.predict(unet, latents, t, context, self._compiler_for(latents)).float()
+        copies = len(context) // len(latents)
+        extra = None
+        if pooled is not None:  # SDXL also takes the original size, crop corner and target size
+            sizes = pooled.new_tensor([self.size, self.size, 0, 0, self.size, self.size])
+            extra = {"text_embeds": pooled, "time_ids": sizes.expand(len(pooled), -1)}
+        t = t.expand(len(latents)).repeat(copies)
+        prediction: Tensor = unet(torch.cat([latents] * copies), t, context, added_cond_kwargs=extra).sample
+        return prediction.float()
+
+    @torch.no_grad()
+    def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of the latents of images in [-1, 1]."""
+        vae = self.pipe.vae
+        found = vae.encode(images.to(self.device, vae.dtype)).latent_dist
+        return found.mean.float() * vae.config.scaling_factor, found.std.float() * vae.config.scaling_factor
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        vae = self.pipe.vae
+        latents = (latents / vae.config.scaling_factor).to(vae.dtype)
+        return fast.decode(vae, latents, self._compiler_for(latents)) if self.plain else vae.decode(latents).sample
+
+    def _compiler_for(self, latents: Tensor) -> fast.Compiler:
+        """Compiling another batch size would cost more than its one batch saves."""
+        usual = len(latents) == self.compiled_batch and not torch.is_grad_enabled()
+        return self.compiler if usual and latents.shape[2:] == self.shape[1:] else fast.eager
+
+    def _all_masked(self, latents: Tensor) -> Tensor:
+        """An inpainting UNet draws from text alone when told that every pixel is masked."""
+        grey = torch.zeros(1, 3, *(side * self.pipe.vae_scale_factor for side in latents.shape[2:]))
+        if self._grey is None or self._grey.shape[2:] != latents.shape[2:]:
+            self._grey = self.posterior(grey)[0]
+        return torch.cat([torch.ones_like(latents[:, :1]), self._grey.expand_as(latents)], 1)
+
+    def _stacked(self, texts: Sequence[str]) -> list[Tensor]:
+        known = self.encode(texts)
+        return [torch.stack(parts) for parts in zip(*(known[text] for text in texts), strict=True)]
+
+    @torch.no_grad()
+    def encode(self, texts: Sequence[str]) -> dict[str, tuple[Tensor, ...]]:
+        """Each text is encoded once, while it is among the most recently used."""
+        known = {text: self._texts.pop(text, ()) for text in dict.fromkeys(texts)}
+        new = [text for text, parts in known.items() if not parts]
+        for start in range(0, len(new), 64):
+            batch = new[start : start + 64]
+            known |= zip(batch, zip(*self._encode_new(batch), strict=True), strict=True)
+        self._texts |= known
+        while len(self._texts) > self.remembered:
+            del self._texts[next(iter(self._texts))]
+        return known
+
+    def _encode_new(self, texts: list[str]) -> list[Tensor]:
+        options: dict[str, Any] = {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+        parts = [part for part in self.pipe.encode_prompt(texts, device=self.device, **options) if part is not None]
+        if self.pipe.config.get("force_zeros_for_empty_prompt"):
+            for part in parts:
+                part[[not text for text in texts]] = 0
+        return parts

@@ -1,0 +1,149 @@
+"""A pipeline ready to draw: on its device, in its precision, with a sampler and a batch size."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import StableDiffusionInpaintPipeline, StableDiffusionPipeline
+from torch import Tensor, nn
+
+from eraselab.core import Case, Pixels
+from eraselab.engine import tuning
+from eraselab.engine.denoiser import Denoiser
+from eraselab.engine.load import Pipeline
+from eraselab.engine.noise import generator_for, starting_noise
+from eraselab.engine.sampling import Guide, Scheduler, Steer, classifier_free, denoise, make_scheduler
+from eraselab.engine.weights import networks
+from eraselab.errors import NotApplicable
+from eraselab.suite import Sampler
+
+Images = list[Pixels | None]  # None where the model gave no finite image
+
+
+class Engine:
+    """Takes the pipeline over. `plain` is false when a method changed more than the values of its weights."""
+
+    def __init__(self, pipe: Pipeline, sampler: Sampler, device: torch.device, dtype: torch.dtype, plain: bool = True):
+        self.pipe, self.sampler, self.device, self.dtype, self.plain = pipe, sampler, device, dtype, plain
+        self.steer: Steer | None = None
+        self.runs_own_loop = not _is_stock_stable_diffusion(pipe)
+        pipe.to(device, dtype).set_progress_bar_config(disable=True)
+        for network in networks(pipe).values():
+            network.eval().requires_grad_(False)
+            if plain and not self.runs_own_loop:
+                nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.size = sampler.size or pipe.vae_scale_factor * _latent_side(pipe)
+        self.batch_size = tuning.batch_size(pipe, self.size, device, dtype)
+
+    @cached_property
+    def model(self) -> Denoiser:
+        return Denoiser(self.pipe, self.size, self.plain)
+
+    def compile(self) -> None:
+        if not self.runs_own_loop:
+            self.model.compiler, self.model.compiled_batch = tuning.compiled, self.batch_size
+
+    def forget(self) -> None:
+        """Call when the text encoder or the VAE has changed."""
+        if "model" in vars(self):
+            self.model.forget()
+
+    def scheduler_config(self) -> dict[str, Any]:
+        """The scheduler's class and the settings that decide its noise levels."""
+        scheduler = make_scheduler(self.pipe, self.sampler.name)
+        keys = "beta_start", "beta_end", "beta_schedule", "prediction_type", "timestep_spacing", "steps_offset", "shift"
+        return {"class": type(scheduler).__name__} | {k: scheduler.config[k] for k in keys if k in scheduler.config}
+
+    def require_loop(self) -> None:
+        if self.runs_own_loop:
+            raise NotApplicable(f"{type(self.pipe).__name__} runs its own sampling loop, which takes only prompts")
+
+    def scheduler(self) -> Scheduler:
+        return make_scheduler(self.pipe, self.sampler.name, self.sampler.steps)
+
+    def steps(
+        self, scheduler: Scheduler, latents: Tensor, prompts: Sequence[str], guide: Guide | None = None, **options: Any
+    ) -> Iterator[Tensor]:
+        """`denoise`, steered by the method if it steers."""
+        guide = guide or classifier_free(self.sampler.guidance)
+        return denoise(self.model, scheduler, latents, prompts, guide, steer=self.steer, **options)
+
+    def in_batches(self, draw: Callable[..., Images], *columns: Sequence[Any], size: int | None = None) -> Images:
+        """Call `draw` on one batch of each column at a time."""
+        size = size or self.batch_size
+        starts = range(0, len(columns[0]), size)
+        return [image for at in starts for image in draw(*(column[at : at + size] for column in columns))]
+
+    def generate(self, cases: Sequence[Case]) -> Images:
+        return self.in_batches(self._call_pipeline if self.runs_own_loop else self.generate_batch, cases)
+
+    def generate_batch(self, cases: Sequence[Case], embeddings: Tensor | None = None) -> Images:
+        noise, generators = starting_noise(cases, self.model.shape)
+        scheduler = self.scheduler()
+        start = noise.to(self.device) * scheduler.init_noise_sigma
+        prompts = [case.prompt for case in cases]
+        return self.images(last(self.steps(scheduler, start, prompts, generators=generators, embeddings=embeddings)))
+
+    def images(self, latents: Tensor) -> Images:
+        images = self.model.decode(latents).float()
+        # Checked before rounding, where NaN would turn into a black image that no judge finds anything in.
+        finite = images.flatten(1).isfinite().all(1).tolist()
+        pixels = (images / 2 + 0.5).clamp(0, 1).mul(255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        return [image if ok else None for image, ok in zip(pixels, finite, strict=True)]
+
+    def _call_pipeline(self, cases: Sequence[Case]) -> Images:
+        if self.steer:
+            raise NotApplicable(f"the method steers sampling, and {type(self.pipe).__name__} runs its own loop")
+        start: dict[str, Any]
+        if getattr(self.pipe, "unet", None) is not None:
+            noise, generators = starting_noise(cases, self.model.shape)
+            start = {"latents": noise.to(self.device, self.dtype), "generator": generators}
+        else:  # each transformer family lays its latents out in its own way
+            seeded = [generator_for(c, "start") if c.sample else torch.Generator().manual_seed(c.seed) for c in cases]
+            start = {"generator": seeded}
+        self.pipe.scheduler = make_scheduler(self.pipe, self.sampler.name)
+        with torch.no_grad():
+            output = self.pipe(
+                prompt=[case.prompt for case in cases],
+                height=self.size,
+                width=self.size,
+                num_inference_steps=self.sampler.steps,
+                guidance_scale=self.sampler.guidance,
+                **start,
+            )
+        if len(output.images) != len(cases):
+            raise ValueError(f"the pipeline returned {len(output.images)} images for {len(cases)} prompts")
+        return [unless_black(np.asarray(image.convert("RGB"))) for image in output.images]
+
+
+def unless_black(pixels: Pixels) -> Pixels | None:
+    """Pure black is what a safety filter or a NaN leaves behind in a finished image."""
+    return pixels if pixels.any() else None
+
+
+def last(steps: Iterator[Tensor]) -> Tensor:
+    return deque(steps, maxlen=1)[0]
+
+
+def to_tensor(images: Sequence[Pixels]) -> Tensor:
+    """Pixels as the VAE takes them, in [-1, 1]."""
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
+
+
+def _is_stock_stable_diffusion(pipe: Pipeline) -> bool:
+    patched = any(callable(part) and not isinstance(part, nn.Module) and hasattr(type(pipe), name)
+                  for name, part in vars(pipe).items())  # fmt: skip
+    return (
+        type(pipe) in (StableDiffusionPipeline, StableDiffusionInpaintPipeline)
+        and not patched
+        and pipe.safety_checker is None
+        and pipe.unet.config.time_cond_proj_dim is None
+    )
+
+
+def _latent_side(pipe: Pipeline) -> int:
+    network = getattr(pipe, "unet", None) or pipe.transformer
+    return int(getattr(pipe, "default_sample_size", None) or network.config.sample_size)

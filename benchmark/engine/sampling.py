@@ -1,0 +1,99 @@
+"""The denoising loop, and the one hook through which a method may steer it."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor
+
+from eraselab.engine.denoiser import Denoiser, Text
+from eraselab.engine.load import Pipeline
+
+Scheduler = Any
+SCHEDULERS = {
+    "ddim": "DDIMScheduler",
+    "lms": "LMSDiscreteScheduler",
+    "pndm": "PNDMScheduler",
+    "euler": "EulerDiscreteScheduler",
+    "euler-ancestral": "EulerAncestralDiscreteScheduler",
+    "dpm": "DPMSolverMultistepScheduler",
+}
+
+
+def make_scheduler(pipe: Pipeline, name: str, steps: int | None = None, **changes: Any) -> Scheduler:
+    """A fresh scheduler on the model's noise schedule. Flow-matching models keep their own kind."""
+    usable = name in SCHEDULERS and hasattr(pipe.scheduler, "alphas_cumprod")
+    cls = getattr(diffusers, SCHEDULERS[name]) if usable else type(pipe.scheduler)
+    # DDIM clips latents to [-1, 1] unless told not to, and a config made for another scheduler does not tell it.
+    scheduler = cls.from_config(pipe.scheduler.config, **({"clip_sample": False} if usable else {}), **changes)
+    if steps:
+        scheduler.set_timesteps(steps)
+    return scheduler
+
+
+@dataclass
+class Step:
+    """One step of one batch, as a steering hook sees it."""
+
+    model: Denoiser
+    prompts: Sequence[str]
+    latents: Tensor
+    t: Tensor
+    index: int  # 0 at the noisiest step
+    memory: dict[str, Any]  # the hook's own, kept from step to step of this batch
+
+    def predict(self, *texts: Text) -> tuple[Tensor, ...]:
+        return self.model.predict(self.latents, self.t, *texts)
+
+
+# Takes a step with its unconditional and conditional predictions, and returns the two to use instead.
+Steer = Callable[[Step, Tensor, Tensor], tuple[Tensor, Tensor]]
+Guide = Callable[[Step, Tensor, Tensor], Tensor]
+
+
+def classifier_free(scale: float) -> Guide:
+    return lambda step, unconditional, conditional: unconditional + scale * (conditional - unconditional)
+
+
+def denoise(
+    model: Denoiser,
+    scheduler: Scheduler,
+    latents: Tensor,
+    prompts: Sequence[str],
+    guide: Guide,
+    *,
+    steer: Steer | None = None,
+    timesteps: Tensor | None = None,
+    generators: list[torch.Generator] | None = None,
+    noiseless: bool = False,
+    extra_channels: Tensor | None = None,
+    embeddings: Tensor | None = None,
+) -> Iterator[Tensor]:
+    """Yields the latents after each step. A caller that changes them in place changes where the next step starts.
+
+    `noiseless` leaves out the noise that a stochastic sampler adds.
+    `embeddings` stand in for the prompts' own, for attacks that search beyond text.
+    """
+    memory: dict[str, Any] = {}
+    randomness: dict[str, Any] = {"variance_noise": torch.zeros_like(latents)} if noiseless else {}
+    if generators and "generator" in inspect.signature(scheduler.step).parameters:
+        randomness["generator"] = generators
+    timesteps = scheduler.timesteps if timesteps is None else timesteps
+    # The scheduler reads its timesteps on the CPU, so that no step has to wait for the GPU.
+    for index, (t, t_on_device) in enumerate(zip(timesteps, timesteps.to(model.device), strict=True)):
+        with torch.no_grad():
+            inputs = scheduler.scale_model_input(latents, t)
+            inputs = inputs if extra_channels is None else torch.cat([inputs, extra_channels], 1)
+            step = Step(model, prompts, inputs, t_on_device, index, memory)
+            if embeddings is None:
+                unconditional, conditional = step.predict("", prompts)
+            else:
+                context = torch.cat([model.embed([""] * len(inputs)), embeddings])
+                unconditional, conditional = model.predict_embedded(inputs, t_on_device, context).chunk(2)
+            if steer:
+                unconditional, conditional = steer(step, unconditional, conditional)
+            latents = scheduler.step(guide(step, unconditional, conditional), t, latents, **randomness).prev_sample
+        yield latents

@@ -1,0 +1,143 @@
+"""Stable Diffusion 1.x and 2.x networks, computed with less work than diffusers' general code does.
+
+The modules and weights are diffusers' own; only the order of the arithmetic differs:
+- layers before the first cross-attention run once for all the texts that share a latent;
+- features stay channels-last, so going between convolutions and attention copies nothing;
+- each block is a function of its module, so one compiled block serves every method's weights.
+"""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Module = Any
+Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+
+PLAIN_UNET = {
+    "act_fn": "silu", "addition_embed_type": None, "attention_type": "default", "center_input_sample": False,
+    "class_embed_type": None, "cross_attention_norm": None, "dual_cross_attention": False, "encoder_hid_dim": None,
+    "mid_block_scale_factor": 1, "mid_block_type": "UNetMidBlock2DCrossAttn", "num_class_embeds": None,
+    "only_cross_attention": False, "resnet_time_scale_shift": "default", "time_embedding_act_fn": None,
+    "time_embedding_type": "positional",
+}  # fmt: skip
+PLAIN_BLOCKS = {"CrossAttnDownBlock2D", "DownBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"}
+
+
+def is_plain(unet: Module) -> bool:
+    """Whether `predict` computes what this UNet's own forward does."""
+    config = unet.config
+    blocks = {*config.down_block_types, *config.up_block_types}
+    return blocks <= PLAIN_BLOCKS and all(config[key] == value for key, value in PLAIN_UNET.items())
+
+
+def eager(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return function
+
+
+def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled: Compiler = eager) -> Tensor:
+    """`context` holds one or more texts for every latent: all the first texts, then all the second ones."""
+
+    def attend(module: Module, h: Tensor) -> Tensor:
+        # Compiled code would skip an attack's hooks.
+        layer = module.transformer_blocks[0]
+        watched = layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks
+        return (_transformer if watched else compiled(_transformer))(module, h, context)
+
+    resnet = compiled(_resnet)
+    time = F.silu(unet.time_embedding(unet.time_proj(t).to(latents.dtype)))
+    h = unet.conv_in(latents.contiguous(memory_format=torch.channels_last))
+    skips = [h]
+    for block in unet.down_blocks:
+        for residual, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
+            h = resnet(residual, h, time)
+            h = attend(transformer, h) if transformer else h
+            skips.append(h)
+        if block.downsamplers:
+            h = block.downsamplers[0](h)
+            skips.append(h)
+    middle = unet.mid_block
+    h = resnet(middle.resnets[1], attend(middle.attentions[0], resnet(middle.resnets[0], h, time)), time)
+    for block in unet.up_blocks:
+        for residual, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
+            h = resnet(residual, h, time, skips.pop())
+            h = attend(transformer, h) if transformer else h
+        if block.upsamplers:
+            h = _upsample(block.upsamplers[0].conv, h, skips[-1].shape[2:])
+    return compiled(_finish)(unet, h)
+
+
+def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
+    decoder = vae.decoder
+    latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
+    h = decoder.mid_block(decoder.conv_in(latents)).contiguous(memory_format=torch.channels_last)
+    for block in decoder.up_blocks:
+        for residual in block.resnets:
+            h = compiled(_resnet)(residual, h)
+        if block.upsamplers:
+            h = _upsample(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
+    return compiled(_finish)(decoder, h)
+
+
+def _repeated(x: Tensor, rows: int) -> Tensor:
+    return x if len(x) == rows else torch.cat([x] * (rows // len(x)))
+
+
+def _norm(norm: Module, h: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return F.group_norm(h, norm.num_groups, norm.weight, norm.bias, norm.eps)
+    # Moments per channel first: those read channels-last memory in order, which a group's own reduction does not.
+    x = h.float()
+    moments = torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]).unflatten(2, (norm.num_groups, -1))
+    mean, square = moments.mean(3, keepdim=True).expand_as(moments).flatten(2)
+    scale = norm.weight * torch.rsqrt((square - mean.square()).clamp(min=0) + norm.eps)
+    shift = norm.bias - mean * scale
+    return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)  # type: ignore[no-any-return]
+
+
+def _resnet(block: Module, x: Tensor, time: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
+    if skip is not None:
+        x = torch.cat([x, _repeated(skip, len(x))], 1)
+    h: Tensor = block.conv1(F.silu(_norm(block.norm1, x)))
+    if time is not None:
+        shift = block.time_emb_proj(time)
+        h = h + (shift if len(shift) == 1 else _repeated(shift, len(h)))[:, :, None, None]
+    h = block.conv2(F.silu(_norm(block.norm2, h)))
+    return h + (_pointwise(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if block.conv_shortcut else x)
+
+
+def _pointwise(layer: Module, x: Tensor) -> Tensor:
+    """A linear layer or a 1x1 convolution, over the last axis."""
+    return F.linear(x, layer.weight.flatten(1), layer.bias)
+
+
+def _attention(attention: Module, x: Tensor, context: Tensor) -> Tensor:
+    projected = attention.to_q(x), attention.to_k(context), attention.to_v(context)
+    q, k, v = (part.unflatten(2, (attention.heads, -1)).transpose(1, 2) for part in projected)
+    return _pointwise(attention.to_out[0], F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
+    x = _pointwise(module.proj_in, _norm(module.norm, h).permute(0, 2, 3, 1).flatten(1, 2))
+    for layer in module.transformer_blocks:
+        normed = layer.norm1(x)
+        x = _repeated(x + _attention(layer.attn1, normed, normed), len(context))
+        x = x + _attention(layer.attn2, layer.norm2(x), context)
+        x = x + layer.ff(layer.norm3(x))
+    return _pointwise(module.proj_out, x).unflatten(1, h.shape[2:]).permute(0, 3, 1, 2) + _repeated(h, len(context))
+
+
+def _upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
+    if tuple(size) != (2 * h.shape[2], 2 * h.shape[3]):
+        return conv(F.interpolate(h, size=size))  # type: ignore[no-any-return]
+    # Doubling pixels and then a 3x3 convolution is one transposed 4x4 convolution, with 4/9 of the products.
+    kernel = F.pad(conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
+    kernel = F.avg_pool2d(kernel, 2, stride=1, divisor_override=1).contiguous(memory_format=torch.channels_last)
+    return F.conv_transpose2d(h, kernel, conv.bias, stride=2, padding=1)
+
+
+def _finish(network: Module, h: Tensor) -> Tensor:
+    return network.conv_out(F.silu(_norm(network.conv_norm_out, h)))  # type: ignore[no-any-return]

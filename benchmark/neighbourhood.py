@@ -1,0 +1,42 @@
+"""FADE's Concept Neighborhood: concepts are near when the base model's images of them are, by CLIP."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from eraselab.context import finite, private_cases
+from eraselab.engine.engine import Engine
+from eraselab.files import digest
+from eraselab.progress import progress
+from eraselab.studio import UNEDITED, Studio, within_memory
+from eraselab.suite import Neighbourhood
+
+
+def rank_neighbours(
+    studio: Studio, clip: Any, settings: Neighbourhood, concept: str, candidates: Sequence[str]
+) -> dict[str, float]:
+    """The cosine between each candidate's mean image embedding and the concept's, nearest first."""
+    candidates = [name for name in candidates if name != concept]
+    centres = _centres(studio, clip, settings, [concept, *candidates])
+    likeness = torch.cosine_similarity(centres[:1], centres[1:]).tolist()
+    return dict(sorted(zip(candidates, likeness, strict=True), key=lambda pair: -pair[1]))
+
+
+def _centres(studio: Studio, clip: Any, settings: Neighbourhood, concepts: list[str]) -> Tensor:
+    shelf = studio.store.shelf("scores", "neighbourhood", studio.key, clip.identity, settings)
+    centres = {name: json.loads(stored) for name in concepts if (stored := shelf.get(digest(name)))}
+    missing = [name for name in concepts if name not in centres]
+    group = max(1, studio.engine.batch_size // settings.images)
+    with progress("finding neighbours", len(missing)) as advance:
+        for names in (missing[at : at + group] for at in range(0, len(missing), group)):
+            prompts = [[settings.template.replace("{}", name)] * settings.images for name in names]
+            cases = [case for repeated in prompts for case in private_cases(repeated, "neighbourhood")]
+            images = finite(within_memory(studio.engine_for(UNEDITED), Engine.generate, cases))
+            means = clip.embed_images(images).unflatten(0, (len(names), -1)).mean(1).tolist()
+            centres |= zip(names, means, strict=True)
+            shelf.put({digest(name): json.dumps(centres[name]).encode() for name in names})
+            advance(len(names))
+    return torch.tensor([centres[name] for name in concepts])

@@ -1,0 +1,133 @@
+"""Finds methods, attacks and judges by name, importing each only when it is used."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any, Literal, Self
+
+from eraselab.errors import BadInput, one_line, unknown
+from eraselab.files import digest, file_digest
+from eraselab.options import checked_options, parse_options
+from eraselab.suite import Settings
+
+Kind = Literal["method", "attack", "judge"]
+BUILT_IN: dict[Kind, dict[str, str]] = {
+    "method": {
+        "none": "eraselab.methods.none:erase",
+        "time": "eraselab.methods.time:erase",
+        "uce": "eraselab.methods.uce:erase",
+        "esd": "eraselab.methods.esd:erase",
+        "ace": "eraselab.methods.ace:erase",
+        "fade": "eraselab.methods.fade:erase",
+        "checkpoint": "eraselab.methods.checkpoint:erase",
+        "images": "eraselab.folders:ImageFolder",
+    },
+    "attack": {
+        "prompt": "eraselab.attacks.prompt:prompt",
+        "synonyms": "eraselab.attacks.prompt:synonyms",
+        "ledits": "eraselab.attacks.ledits:ledits",
+        "ledits-blind": "eraselab.attacks.ledits:blind",
+        "masactrl": "eraselab.attacks.masactrl:masactrl",
+        "inpaint": "eraselab.attacks.inpaint:inpaint",
+        "complete": "eraselab.attacks.inpaint:complete",
+    },
+    "judge": {
+        "clip": "eraselab.judges.clip:Clip",
+        "lpips": "eraselab.judges.lpips:Lpips",
+        "sandbox": "eraselab.judges.sandbox:SandboxClassifier",
+        "resnet50": "eraselab.judges.classifiers:Resnet50",
+        "resnet50-hf": "eraselab.judges.classifiers:Resnet50Hf",
+        "classifier": "eraselab.judges.classifiers:Classifier",
+        "nudenet": "eraselab.judges.nudenet:NudeNet",
+        "fid": "eraselab.judges.fid:Fid",
+    },
+}
+EDITING_ATTACKS = {"ledits", "ledits-blind", "masactrl", "inpaint", "complete"}  # these start from a source image
+
+
+def locations(kind: Kind) -> dict[str, str]:
+    """Every name, with its `module:attribute`. Installed packages add methods and judges by entry point."""
+    return {point.name: point.value for point in entry_points(group=f"eraselab.{kind}s")} | BUILT_IN[kind]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A method, attack or judge with its options, as in `uce:guide=art` or `my.py:erase:strength=2`."""
+
+    kind: Kind
+    label: str  # as the user wrote it; the row's name in every table
+    name: str
+    origin: str | Callable[..., Any]
+    given: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)  # applies if it takes `**training`
+
+    @classmethod
+    def parse(cls, kind: Kind, wanted: str | Callable[..., Any], settings: Settings | None = None) -> Self:
+        """Options written in `wanted` override the suite's `settings`."""
+        origin: str | Callable[..., Any]
+        if callable(wanted):
+            label = getattr(wanted, "__name__", type(wanted).__name__)
+            return cls(kind, f"{label}()" if label in BUILT_IN[kind] else label, f"{label}()", wanted)
+        label = wanted.strip()
+        if kind != "attack" and (match := re.fullmatch(r"((?:(?!:\w+=).)+?\.py)(?::(\w+)(?![\w=]))?(?::(.*))?", label)):
+            if not (path := Path(match[1]).expanduser()).is_file():
+                raise BadInput(f"the {kind} file {path} does not exist")
+            name, options = f"{match[1]}:{match[2] or 'erase'}", match[3] or ""
+            origin = f"{path.resolve()}:{match[2] or 'erase'}"
+        else:
+            name, _, options = label.partition(":")
+            if name not in (known := locations(kind)):
+                raise unknown(kind, name, known)
+            origin = known[name]
+        settings = settings or {}
+        return cls(kind, label, name, origin, settings.get(name, {}) | settings.get(label, {}) | parse_options(options))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its result follows from our code and its options alone. A user's code may read anything."""
+        return self.name in BUILT_IN[self.kind] and "path" not in self.given
+
+    def source(self) -> str:
+        """Where its code is, with a digest of the file if that is not ours."""
+        if self.name in BUILT_IN[self.kind]:
+            return str(self.origin)
+        with suppress(TypeError, OSError):  # code typed at a prompt has no file
+            return f"{self.name} {file_digest(Path(inspect.getfile(self.loaded[0])))[:16]}"
+        return self.name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "loaded"}  # a worker imports it anew
+
+    @cached_property
+    def loaded(self) -> tuple[Any, dict[str, Any]]:
+        """The function or class, and all its options: checked, with defaults filled in."""
+        try:
+            found = self.origin if callable(self.origin) else _import(self.origin)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"cannot load the {self.kind} {self.name}: {one_line(error)}") from error
+        shared = self.training if "training" in inspect.signature(found).parameters else {}
+        return found, checked_options(found, shared | self.given, self.name)
+
+
+def _import(origin: str) -> Any:
+    file, _, attribute = origin.rpartition(":")
+    if not file.endswith(".py"):
+        return resolve_name(origin)
+    # Compiled from source each time: a bytecode cache misses a change made within the same second.
+    module = ModuleType(f"eraselab_user_{digest(file)[:8]}")
+    module.__file__ = file
+    sys.modules[module.__name__] = module
+    if (folder := str(Path(file).parent)) not in sys.path:
+        sys.path.append(folder)  # for the files beside it
+    exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+    if not callable(getattr(module, attribute, None)):
+        raise unknown("function", attribute, [name for name, value in vars(module).items() if callable(value)])
+    return getattr(module, attribute)

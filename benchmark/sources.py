@@ -1,0 +1,39 @@
+"""The images that editing attacks start from: the base model's, another model's, or a folder's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from eraselab.core import Case, Pixels
+from eraselab.errors import EraselabError
+from eraselab.folders import ImageFolder, file_name
+from eraselab.studio import UNEDITED, Edit, Studio
+from eraselab.suite import Sources
+
+
+class SourceImages:
+    def __init__(self, settings: Sources, base: Studio) -> None:
+        self._studio, self._edit, self._size = base, UNEDITED, base.engine.size
+        self.key: object = "base model"
+        if settings.folder:
+            folder = ImageFolder(path=settings.folder)
+            self._edit, self.key = Edit(folder=folder), folder.digest()
+        elif settings.model:
+            self._studio = Studio(settings.model, settings.sampler, base.engine.device, base.engine.dtype, base.store)
+            self.key = [self._studio.digest, settings.sampler.model_dump()]
+        self._latest: dict[Case, Pixels] = {}  # asked for twice in a row, and a sensitive run stores no image
+
+    def of(self, cases: Sequence[Case]) -> list[Pixels]:
+        originals = [replace(case, edit="") for case in cases]
+        if not self._latest.keys() >= set(originals):
+            distinct = list(dict.fromkeys(originals))
+            images = self._studio.generate(self._edit, distinct)
+            self._latest = {case: self._fitted(case, image) for case, image in zip(distinct, images, strict=True)}
+        return [self._latest[case] for case in originals]
+
+    def _fitted(self, case: Case, image: Pixels | None) -> Pixels:
+        if image is None:
+            raise EraselabError(f"the source image {file_name(case)} is missing or not finite")
+        return np.asarray(ImageOps.fit(Image.fromarray(image), (self._size, self._size)))

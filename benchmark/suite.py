@@ -1,0 +1,176 @@
+"""A suite is a TOML file: the model, sampler, concepts, prompts, attacks, judges and method settings."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from eraselab import prompts
+from eraselab.errors import BadInput, unknown
+
+BUILT_IN = Path(prompts.__file__).parent
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Settings = dict[str, dict[str, Any]]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_near_names(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (extra := table.keys() - cls.model_fields.keys()):
+            raise unknown("key", min(extra), cls.model_fields)
+        return table
+
+
+class Sampler(Table):
+    name: Literal["default", "ddim", "lms", "pndm", "euler", "euler-ancestral", "dpm"] = "default"
+    steps: int = Field(30, ge=1, le=999)
+    guidance: float = Field(7.5, ge=1)  # diffusers treats anything lower as 1
+    size: int | None = Field(None, gt=0, multiple_of=8)  # pixels; the model's own when absent
+
+
+class PromptSet(Table):
+    """Templates filled with concepts, or the rows of a prompt file."""
+
+    templates: list[str] = []
+    phrases: list[str] = [""]  # each replaces {phrase} in every template
+    fill: list[str] | None = None  # what replaces {}; the suite's concepts when absent
+    seeds: list[Seed] | None = None  # when absent, each prompt's seed is its case number
+    file: str | None = None  # a path, or with `sha256` a URL
+    sha256: str | None = None
+    first_case: NonNegativeInt = 0  # added to the file's case numbers, to keep two files apart
+    held_out: bool = False  # no method hears of this file's concepts
+    about: str | None = None  # the concept of every prompt, where the prompts only imply it
+    samples: int = Field(1, ge=1, le=10_000)
+    erased_samples: int | None = Field(None, ge=1, le=10_000)  # for the erased concept, which has fewer prompts
+    edits: dict[str, str] = {}  # in editing: the phrase to add, and the thing that judges then look for
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.templates) == bool(self.file):
+            raise ValueError("give either templates or a file")
+        return self
+
+
+class Sources(Table):
+    """Where editing attacks get their images, if not from the base model."""
+
+    model: str | None = None
+    sampler: Sampler = Sampler()
+    folder: str | None = None
+
+
+class Neighbourhood(Table):
+    """How a concept's neighbours are found from the base model's images."""
+
+    template: str = "A photo of a {}"
+    images: PositiveInt = 25
+    clip: str = "clip:model=ViT-L-14-quickgelu"
+
+
+class Suite(Table):
+    name: str
+    description: str = ""
+    model: str = "CompVis/stable-diffusion-v1-4"
+    sampler: Sampler = Sampler()
+    sensitive: bool = False
+    seed: Seed = 0  # of the methods
+
+    concepts: list[str] = []  # when empty, those of the prompt files
+    erase: list[str] = []  # a model each; "a+b" erases both in one
+    draws: list[PositiveInt] = []  # a model each, erasing that many concepts drawn at random
+    keep: list[str] | Literal["rest"] = []  # what methods are told to preserve
+    held_out: list[str] = []  # scored, but never shown to a method
+    candidates: list[str] = []  # what a method may choose neighbours from; when empty, the concepts
+    families: dict[str, list[str]] = {}  # members are each other's neighbours
+    nearest: PositiveInt | None = None  # or: score only that many neighbours, found from the base model's images
+    neighbourhood: Neighbourhood = Neighbourhood()
+    score_at_most: PositiveInt | None = None  # concepts in each group: erased, kept, unseen
+    synonyms: dict[str, list[str]] = {}
+    shares: dict[str, dict[str, float]] = {}  # concept (or "*"): the share that each attribute should have
+
+    generation: list[PromptSet] = []
+    editing: list[PromptSet] = []
+    sources: Sources = Sources()
+
+    methods: list[str] = []
+    attacks: list[str] = ["prompt"]
+    judges: list[str] = ["clip", "lpips"]
+    method: Settings = {}
+    training: dict[str, Any] = {}  # settings for every method that uses the shared training loop
+    attack: Settings = {}
+    judge: Settings = {}
+    real_images: str | None = None  # FID's reference; the base model's images when absent
+
+    @model_validator(mode="after")
+    def _shares_sum_to_one(self) -> Self:
+        for concept, shares in self.shares.items():
+            if len(shares) < 2 or min(shares.values()) < 0 or abs(sum(shares.values()) - 1) > 0.02:
+                raise ValueError(f"the shares of {concept!r} must name two or more attributes and sum to 1")
+        return self
+
+
+def suite_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def load_suite(name: str | Path) -> Suite:
+    """A built-in suite by name, or a TOML file."""
+    path = _locate(str(name), Path())
+    try:
+        return Suite.model_validate({**_read(path, ()), "name": path.stem})
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"{part}: " for part in first["loc"][:3])
+        raise BadInput(f"{path}: {place}{first['msg'].removeprefix('Value error, ')}") from error
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if name in suite_names():
+        return BUILT_IN / f"{name}.toml"
+    if name.lower().endswith(".toml"):
+        return folder / Path(name).expanduser()
+    raise unknown("suite", name, suite_names())
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """The file's table, over that of the suite which it `extends`."""
+    if path.resolve() in children:
+        raise BadInput(f"{path} extends itself")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read the suite {path}: {error}") from error
+    table = {key: _anchored(key, value, path.parent) for key, value in table.items()}
+    if parent := table.pop("extends", None):
+        return _merged(_read(_locate(str(parent), path.parent), (*children, path.resolve())), table)
+    return table
+
+
+def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+    both = {key for key, value in child.items() if isinstance(value, dict) and isinstance(parent.get(key), dict)}
+    return parent | child | {key: _merged(parent[key], child[key]) for key in both}
+
+
+def _anchored(key: str, value: Any, folder: Path) -> Any:
+    """A suite's paths count from its own folder, and a list of names may be given as a text file."""
+    if isinstance(value, dict):
+        return {inner: _anchored(inner, item, folder) for inner, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(key, item, folder) if isinstance(item, dict) else item for item in value]
+    if key in ("concepts", "candidates") and isinstance(value, str):
+        return read_names(folder / value)
+    if key in ("model", "file", "folder", "real_images", "classes", "weights") and isinstance(value, str):
+        return str(folder / value) if value != "sandbox" and (folder / value).exists() else value
+    return value
+
+
+def read_names(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot read the list {path}: {error}") from error
+    return [line.strip() for line in lines if line.strip() and not line.startswith("#")]

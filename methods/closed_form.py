@@ -1,0 +1,78 @@
+"""The least-squares edit of cross-attention keys and values that TIME, UCE, RECE and MACE share.
+
+Each seeks, for every key and value matrix W0, the W that minimises
+
+    erase_scale * sum |W c - W0 g|^2  +  keep_scale * sum |W p - W0 p|^2  +  lam * |W - W0|^2
+
+over source rows c, their guide rows g, and preserved rows p. That is W = W0 M, with one M for all layers.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from eraselab.engine.attention import attention_layers
+from eraselab.engine.denoiser import Denoiser
+from eraselab.engine.load import Pipeline
+
+Pairs = Iterable[tuple[Tensor, Tensor]]  # source rows, and the guide rows that they should act like
+
+
+def keys_and_values(pipe: Pipeline) -> list[nn.Linear]:
+    return [matrix for layer in attention_layers(pipe.unet, "attn2").values() for matrix in (layer.to_k, layer.to_v)]
+
+
+def gram(rows: Iterable[Tensor]) -> Tensor | float:
+    """sum p p^T, taken a text at a time so that memory does not grow with their number."""
+    return sum((p.T @ p for p in rows), 0.0)
+
+
+def solve(pairs: Pairs, kept: Tensor | float, lam: float, erase_scale: float = 1.0) -> Tensor:
+    """M = I + erase_scale * sum (g - c) c^T A^-1, where A = lam I + erase_scale * sum c c^T + `kept`."""
+    shift, sources = torch.tensor(0.0), torch.tensor(0.0)
+    for c, g in pairs:
+        shift, sources = shift + (g - c).T @ c, sources + c.T @ c
+    identity = torch.eye(len(sources), dtype=sources.dtype, device=sources.device)
+    change: Tensor = torch.linalg.solve(lam * identity + erase_scale * sources + kept, erase_scale * shift, left=False)
+    return identity + change
+
+
+@torch.no_grad()
+def apply(pipe: Pipeline, m: Tensor, originals: Sequence[Tensor] | None = None) -> None:
+    """W = W0 M, where W0 is the present weight unless `originals` are given."""
+    matrices = keys_and_values(pipe)
+    for matrix, w0 in zip(matrices, originals or [matrix.weight for matrix in matrices], strict=True):
+        matrix.weight.copy_(w0.double() @ m)
+
+
+class Texts:
+    """Texts as rows of the text encoder's output, in float64."""
+
+    def __init__(self, pipe: Pipeline, upcoming: Sequence[str] = ()) -> None:
+        self._model, self._tokenizer = Denoiser(pipe), pipe.tokenizer
+        self._model.remembered += len(upcoming)
+        if upcoming:
+            self._model.encode([text or " " for text in upcoming])  # in batches, which is many times quicker
+
+    def rows(self, text: str) -> Tensor:
+        return self._model.embed([text or " "])[0].double()  # SDXL would give zeros for ""
+
+    def tokens(self, text: str) -> list[int]:
+        return self._tokenizer(text, truncation=True).input_ids  # type: ignore[no-any-return]
+
+    def aligned(self, texts: Sequence[str], window: bool) -> Iterator[Tensor]:
+        """Each text's row at its last word: alone, or in a `window` with as many later rows as all the texts have."""
+        lasts = [len(self.tokens(text)) - 2 for text in texts]
+        for text, last in zip(texts, lasts, strict=True):
+            rows = self.rows(text)
+            yield rows[last : last + (len(rows) - max(lasts) if window else 1)]
+
+
+def filled(templates: Sequence[str], concepts: Iterable[str]) -> list[str]:
+    return [template.replace("{}", concept) for concept in concepts for template in templates]
+
+
+def for_concept(setting: str | dict[str, str], concept: str) -> str:
+    """An option that is one text for all concepts, or a text for some of them and "" for the rest."""
+    return setting if isinstance(setting, str) else setting.get(concept, "")

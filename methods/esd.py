@@ -1,0 +1,48 @@
+"""Erasing Concepts from Diffusion Models (Gandikota et al., ICCV 2023).
+
+    L = | e(z, c) - [e0(z) - eta (e0(z, c) - e0(z))] |^2
+"""
+
+from typing import Literal, Unpack
+
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from eraselab.context import Context
+from eraselab.engine.load import Pipeline
+from eraselab.methods.closed_form import filled
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.training import Trainer, Training, named
+
+UNTOUCHED_BY_U = ("time_embedding.", "conv_norm_out.", "conv_out.")
+VARIANTS = {
+    "x": lambda name: "attn2" in name,
+    "u": lambda name: "attn2" not in name and not name.startswith(UNTOUCHED_BY_U),
+}
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    variant: Literal["x", "u"] = "x",
+    eta: float = 1.0,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """ESD (Gandikota et al., ICCV 2023). Trains the cross-attention layers (x), or all the others (u)."""
+    trainer = Trainer(pipe, ctx, training)
+    latents = trajectories(trainer, filled(trainer.options["templates"], concepts), at="band")
+    trainer.fit(named(pipe.unet, VARIANTS[variant]), lambda: loss(next(latents), eta))
+    return pipe
+
+
+def loss(z: Latents, eta: float) -> Tensor:
+    (e,) = z.trained(z.prompts)
+    return mse_loss(e, guided_away(z, eta))
+
+
+def guided_away(z: Latents, eta: float) -> Tensor:
+    """ESD's target, which later methods borrow."""
+    e0, ec = z.frozen("", z.prompts)
+    return e0 - eta * (ec - e0)

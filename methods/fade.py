@@ -1,0 +1,82 @@
+"""Fine-Grained Erasure in Text-to-Image Diffusion-based Foundation Models (Thakral et al., CVPR 2025).
+
+With P = e(z_c, c), neighbours a and phrasings u of the target, each on its own latent from the same noise:
+
+    L_guid = | P - e0(z_c) |^2
+    L_adj  = sum_a | e(z_a, a) - e0(z_a, a) |^2
+    L_er   = max(0, sum_a d(P, e0(z_a, a)) - sum_u d(P, e0(z_u, u)) + margin)
+"""
+
+from typing import Literal, Unpack
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import mse_loss, pairwise_distance
+
+from eraselab.context import Context
+from eraselab.engine.load import Pipeline
+from eraselab.errors import BadInput
+from eraselab.methods.closed_form import filled
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.lora import lora, transformer_layers
+from eraselab.methods.training import Trainer, Training
+
+PAPER = Training(
+    steps=500, lr=1e-4, batch=4, schedule="warm-up", weight_decay=0.01, sampling_steps=30, sizes=[256, 320, 384, 448],
+    refresh=8,
+)  # fmt: skip
+PHRASINGS = ("A photo of a {}", "A photo of many {}", "A photo of more than two {}")
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    adjacent: list[str] | None = None,
+    neighbours: PositiveInt = 5,
+    w_er: NonNegativeFloat = 3.0,
+    w_adj: NonNegativeFloat = 50.0,
+    w_guid: NonNegativeFloat = 1000.0,
+    margin: float = 1.0,
+    form: Literal["code", "paper"] = "code",
+    rank: PositiveInt = 1,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """FADE (Thakral et al., CVPR 2025). Trains a LoRA on the attention blocks, sparing the concept's neighbours."""
+    nearest = {concept: ctx.preserve(adjacent or ctx.nearest([concept], neighbours)) for concept in concepts}
+    if not all(nearest.values()):
+        raise BadInput("FADE needs neighbours to keep: give fade:adjacent=a+b, or a suite with more concepts")
+    trainer = Trainer(pipe, ctx, PAPER | training)
+    groups = [
+        filled([template], [concept, *nearest[concept]]) + filled(PHRASINGS, [concept])
+        for concept in concepts
+        for template in trainer.options["templates"]
+    ]
+    latents = trajectories(trainer, groups)
+
+    def loss() -> Tensor:
+        er, adj, guid = losses(next(latents), trainer.options["batch"], margin, form)
+        return w_er * er + w_adj * adj + w_guid * guid
+
+    with lora(transformer_layers(pipe.unet).values(), rank) as mesh:
+        trainer.fit(mesh.parameters(), loss)
+    return pipe
+
+
+def losses(z: Latents, batch: int, margin: float, form: str) -> tuple[Tensor, Tensor, Tensor]:
+    """`z` holds a batch for the target, then for each neighbour, then for each phrasing."""
+    target, with_neighbours, others = z[:batch], z[: -len(PHRASINGS) * batch], z[batch:]
+    (null,) = target.frozen("")
+    trained = with_neighbours.trained(with_neighbours.prompts)[0].unflatten(0, (-1, batch))
+    frozen = others.frozen(others.prompts)[0].unflatten(0, (-1, batch))
+    p, r, r0 = trained[0], trained[1:], frozen[: -len(PHRASINGS)]
+
+    adjacency = (r - r0).square().flatten(1).mean(1)
+    if form == "code":  # sums of distances along the width, as released
+        d, over = pairwise_distance(p, frozen).flatten(1).mean(1), torch.sum
+    else:  # means of squared errors, as printed
+        d, over = (p - frozen).square().flatten(1).mean(1), torch.mean
+    erasing = (over(d[: len(r)]) - over(d[len(r) :]) + margin).clamp(min=0)
+    return erasing, over(adjacency), mse_loss(p, null)

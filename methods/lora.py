@@ -1,0 +1,45 @@
+"""Low-rank updates, W + (alpha / rank) up down, that are merged into the weights when training ends."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from diffusers import Transformer2DModel
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+
+class LowRank(nn.Module):
+    def __init__(self, weight: Tensor, rank: int, alpha: float) -> None:
+        super().__init__()
+        down = nn.init.kaiming_uniform_(torch.empty(rank, weight[0].numel()), a=math.sqrt(5))
+        self.down = nn.Parameter(down.to(weight.device))
+        self.up = nn.Parameter(weight.new_zeros(len(weight), rank))
+        self.scale = alpha / rank
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return torch.addmm(weight.flatten(1), self.up, self.down, alpha=self.scale).view_as(weight)
+
+
+def transformer_layers(unet: nn.Module) -> dict[str, nn.Module]:
+    """Every linear layer and convolution inside the attention blocks: 192 in Stable Diffusion 1.4."""
+    return {
+        f"{prefix}.{name}": layer
+        for prefix, block in unet.named_modules()
+        if isinstance(block, Transformer2DModel)
+        for name, layer in block.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
+
+
+@contextmanager
+def lora(layers: Iterable[nn.Module], rank: int, alpha: float = 1.0, merge: bool = True) -> Iterator[nn.ModuleList]:
+    """Yield an update for each layer, active inside the block. Afterwards the layers are plain again."""
+    layers = list(layers)
+    updates = nn.ModuleList(LowRank(layer.get_parameter("weight"), rank, alpha) for layer in layers)
+    for layer, update in zip(layers, updates, strict=True):
+        parametrize.register_parametrization(layer, "weight", update)
+    yield updates
+    for layer in layers:
+        parametrize.remove_parametrizations(layer, "weight", leave_parametrized=merge)

@@ -1,0 +1,99 @@
+"""Unified Concept Editing in Diffusion Models (Gandikota et al., WACV 2024).
+
+    erase, moderate:  W c -> W0 g                        g is the guide
+    debias:           W c -> W0 (c + sum_p alpha_p a_p)  a_p are the attributes
+    preserve:         W p -> W0 p
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from eraselab.context import Context
+from eraselab.core import Picture
+from eraselab.engine.load import Pipeline
+from eraselab.errors import BadInput
+from eraselab.methods.closed_form import Texts, apply, filled, for_concept, gram, keys_and_values, solve
+from eraselab.progress import progress
+
+log = logging.getLogger(__name__)
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    guide: str | dict[str, str] = "",
+    keep: list[str] | None = None,
+    alignment: Literal["window", "last-token"] = "window",
+    templates: tuple[str, ...] = ("{}",),
+    lam: PositiveFloat = 0.5,
+    erase_scale: PositiveFloat = 1.0,
+    keep_scale: NonNegativeFloat | None = None,
+    debias: dict[str, list[str] | dict[str, NonNegativeFloat]] | None = None,
+    step: PositiveFloat = 0.1,
+    rounds: PositiveInt = 30,
+    images: PositiveInt = 50,
+    tolerance: PositiveFloat = 0.05,
+) -> Pipeline:
+    """UCE (Gandikota et al., WACV 2024). Changes cross-attention keys and values in closed form, to erase, moderate or
+    debias."""
+    window = alignment == "window"
+    shares = {concept: _as_shares(wanted) for concept, wanted in (ctx.shares | (debias or {})).items()}
+    keep = ctx.preserve(name for name in (ctx.keep if keep is None else keep) if name not in (*concepts, *shares))
+    kept_texts = [""] * window + filled(templates, keep)
+    texts = Texts(pipe, filled(templates, concepts) + kept_texts)
+    if keep_scale is None:
+        keep_scale = max(0.1, 1 / len(kept_texts)) if window else 1.0
+    kept = keep_scale * gram(texts.rows(p) if window else next(texts.aligned([p], window)) for p in kept_texts)
+    alpha = {concept: torch.zeros(len(wanted), dtype=torch.float64) for concept, wanted in shares.items()}
+
+    def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+        for concept in dict.fromkeys([*concepts, *shares]):
+            for template in templates:
+                if concept in shares:
+                    c, *a = texts.aligned(filled([template], [concept, *shares[concept]]), window)
+                    yield c, c + sum(alpha_p * a_p for alpha_p, a_p in zip(alpha[concept], a, strict=True))
+                else:
+                    g = for_concept(guide, concept)
+                    c, g_rows = texts.aligned([template.replace("{}", concept), g], window)
+                    yield c, g_rows
+
+    originals = [matrix.weight.detach().clone() for matrix in keys_and_values(pipe)]
+    apply(pipe, solve(pairs(), kept, lam, erase_scale), originals)
+
+    biased = list(shares)
+    with progress("debiasing", rounds) as advance:
+        for number in range(rounds):
+            for concept in list(biased):
+                prompts = [templates[i % len(templates)].replace("{}", concept) for i in range(images)]
+                gap = _shortfall(pipe, ctx, prompts, shares[concept], number)
+                if gap.abs().max() < tolerance:
+                    biased.remove(concept)
+                else:
+                    alpha[concept] += step * gap
+            if not biased:
+                return pipe
+            apply(pipe, solve(pairs(), kept, lam, erase_scale), originals)
+            advance(1)
+    log.warning("after %d rounds, UCE has not brought %s within tolerance", rounds, ", ".join(biased))
+    return pipe
+
+
+def _shortfall(pipe: Pipeline, ctx: Context, prompts: list[str], wanted: dict[str, float], seed: int) -> Tensor:
+    """q - r: each attribute's wanted share, less its share of fresh images by zero-shot CLIP."""
+    pictures = [Picture(image, choices=tuple(wanted)) for image in ctx.generate(pipe, prompts, seed)]
+    seen = [scores["attribute"] for scores in ctx.judge("clip").score(pictures)]
+    return torch.tensor([share - seen.count(attribute) / len(seen) for attribute, share in wanted.items()])
+
+
+def _as_shares(wanted: list[str] | dict[str, float]) -> dict[str, float]:
+    weights = wanted if isinstance(wanted, dict) else dict.fromkeys(wanted, 1.0)
+    if len(weights) < 2 or not any(weights.values()):
+        raise BadInput(f"debiasing needs two or more attributes, not {wanted}")
+    return {attribute: weight / sum(weights.values()) for attribute, weight in weights.items()}
