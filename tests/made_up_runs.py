@@ -22,8 +22,9 @@ def plan(targets=("cat",), others=12, prompts=4, seeds=4, each=4):
         for number, (concept, prompt, seed, erased) in enumerate(cases)
         if concept == target or not erased
     ]
-    columns = ["target", "case", "prompt", "seed", "concept", "erased", "neighbour", "kept", "scored"]
-    return pd.DataFrame(rows, columns=columns)
+    columns = ["target", "case_number", "prompt", "seed", "concept", "erased", "neighbour", "kept", "scored"]
+    scores = pd.DataFrame(rows, columns=columns)
+    return scores.assign(case=scores.groupby("target").cumcount(), sample=0)
 
 
 def record(method, survives=1.0, keeps=1.0, *, attack="prompt", suite="toy", scoring=None, drop=(), **layout):

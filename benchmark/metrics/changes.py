@@ -41,7 +41,7 @@ def _change(metric: str, before: Images, after: Images, column: str, rows: Codes
     weights = target_weights(before.plan.target[rows])
     old, new = before.columns[column][rows], after.columns[column][rows]
     case = np.unique(before.plan.case[rows], return_inverse=True)[1]  # one case under two targets shares its noise
-    shares = np.bincount(case, weights)
+    shares = np.bincount(case, weights).astype(float)
     moves = np.bincount(case, weights * (new - old)) / shares
     is_rate = column in RATES or column.startswith("share_")
     scale = 100 if is_rate else 1

@@ -13,6 +13,7 @@ from eraselab.records import Record
 
 UNEDITED = "none"
 KEY = ["target", "case"]
+SAME_NOISE = ["concept", "prompt", "case_number", "seed", "sample"]  # `case` counts within one target only
 JUDGED = ("clip", "clip_edit", "lpips", "found", "found_before", "edit_found")
 
 
@@ -35,7 +36,7 @@ class Plan:
         self.target, targets = pd.factorize(frame["target"], sort=True)
         self.concept, concepts = pd.factorize(frame["concept"], sort=True)
         self.concepts: list[str] = list(concepts)
-        self.case = pd.factorize(frame["case"], sort=True)[0]
+        self.case = frame.groupby(SAME_NOISE).ngroup().to_numpy()
         starts = np.searchsorted(self.target, np.arange(len(targets) + 1))
         self.everything = np.arange(len(frame))
         self.targets: dict[str, Codes] = {

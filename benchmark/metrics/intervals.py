@@ -167,4 +167,10 @@ def average(parts: list[Estimate]) -> Estimate:
 
 def harmonic_mean(first: Estimate, second: Estimate) -> Estimate:
     """Of two percentages."""
-    return combine(lambda a, b: 2 * a * b / (a + b) if a + b else 0.0, first, second).within(0, 100)
+
+    def mean(a: float, b: float) -> float:
+        return 2 * a * b / (a + b) if a + b else 0.0
+
+    if first.value == second.value == 0:  # moving one part at a time would leave it at zero
+        return Estimate(0, 0, mean(first.hi, second.hi))
+    return combine(mean, first, second).within(0, 100)

@@ -59,8 +59,8 @@ def latex_text(text: str) -> str:
     def written(char: str) -> str:
         if char.isascii():
             return LATEX.get(char, char)
-        letter, *marks = unicodedata.normalize("NFD", char)
-        if letter.isascii() and letter.isalpha() and (accent := ACCENTS.get("".join(marks))):
+        letter, marks = (parts := unicodedata.normalize("NFD", char))[0], parts[1:]
+        if letter.isascii() and letter.isalpha() and (accent := ACCENTS.get(marks)):
             return f"\\{accent}{{{letter}}}"
         return f"(U+{ord(char):04X})"
 

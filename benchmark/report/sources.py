@@ -46,8 +46,8 @@ def _require_one_model(records: list[Record]) -> None:
 
 
 def require_same_protocol(first: Record, second: Record, only: tuple[str, ...] = ()) -> None:
-    protocols = ({key: r.protocol.get(key) for key in only or r.protocol} for r in (first, second))
-    if found := [f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in differences(*protocols)]:
+    ours, theirs = ({key: r.protocol.get(key) for key in only or r.protocol} for r in (first, second))
+    if found := [f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in differences(ours, theirs)]:
         raise NotComparable(f"{first.path} and {second.path} have different protocols: {'; '.join(found)}")
 
 

@@ -1,6 +1,7 @@
 """Leaderboards and the gate's findings in the terminal."""
 
 import re
+from collections.abc import Iterator
 
 import pandas as pd
 from rich import box
@@ -11,9 +12,9 @@ from rich.text import Text
 
 from eraselab.report import findings as wording
 from eraselab.report.markup import printable
-from eraselab.report.tables import TIES, Column, Table
+from eraselab.report.tables import TIES, Column, Line, Table
 
-LONGEST_NAME = 22
+LONGEST_NAME, GAP = 22, 2
 MOST_FINDINGS = 40
 COLOURS = {"regression": "red", "incomplete": "red", "failed": "red", "improvement": "green", "uncertain": "yellow"}
 
@@ -25,7 +26,7 @@ def show(board: pd.DataFrame) -> None:
     for table in tables:
         console.print()
         console.print(_text(table.title, "bold"), _text(f"({table.caption})", "dim"))
-        console.print(_drawn(table, console.width))
+        console.print(*_blocks(table, console.width))
         for note in table.notes:
             console.print(_text(note, "yellow"))
         for verdict in table.verdicts:
@@ -58,24 +59,34 @@ def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def _drawn(table: Table, width: int) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading, *texts in zip(table.label_headings, *map(table.labels, table.lines), strict=True):
-        size = min(max(map(cell_len, [heading, *texts])), LONGEST_NAME)
-        drawn.add_column(heading, width=size, overflow="fold")
-        width -= size + 2
-    columns = _fitting(table, width + 2)
-    for column in columns:
-        drawn.add_column(Text(f"{column.detail}\n{column.title}".strip()), justify="right", no_wrap=True)
-    for line in table.lines:
-        rank, *names = table.labels(line)
-        cells = (line.cells[column.name] for column in columns)
-        drawn.add_row(
-            _text(rank, COLOURS.get(rank, "")),
-            *(_text(name, "bold" if line.leads else "") for name in names),
-            *(Text.assemble(cell.value, (f"\n{_short(cell.interval)}".rstrip(), "dim")) for cell in cells),
-        )
-    return drawn
+def _blocks(table: Table, width: int) -> Iterator[RichTable]:
+    """The table, continued below itself where the terminal is too narrow for all its headline metrics."""
+    labels = zip(table.label_headings, *map(table.labels, table.lines), strict=True)
+    sizes = [min(max(map(cell_len, texts)), LONGEST_NAME) for texts in labels]
+    left, lines = table.headline, table.lines
+    while True:
+        columns = _fitting(left, lines, width - sum(sizes) - GAP * (len(sizes) - 1))
+        block = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, GAP - 1))
+        for heading, size in zip(table.label_headings, sizes, strict=True):
+            block.add_column(heading, width=size, overflow="fold")
+        for column in columns:
+            block.add_column(Text("\n".join(_heading(column))), justify="right", no_wrap=True)
+        for line in lines:
+            rank, *names = table.labels(line)
+            cells = (line.cells[column.name] for column in columns)
+            block.add_row(
+                _text(rank, COLOURS.get(rank, "")),
+                *(_text(name, "bold" if line.leads else "") for name in names),
+                *(Text.assemble(cell.value, (f"\n{_short(cell.interval)}".rstrip(), "dim")) for cell in cells),
+            )
+        yield block
+        if not (left := left[len(columns) :]):
+            return
+        lines = [line for line in lines if any(line.cells[column.name].value for column in left)]
+
+
+def _heading(column: Column) -> list[str]:
+    return [*filter(None, printable(column.detail).split(", ")), column.title]
 
 
 def _short(interval: str) -> str:
@@ -83,13 +94,12 @@ def _short(interval: str) -> str:
     return re.sub(r"(?<!\d)0(?=\.\d{3})| |(?<=100)\.0\b", "", interval)
 
 
-def _fitting(table: Table, width: int) -> list[Column]:
-    """The headline columns that fit, without parting a metric's erased side from its preserved side."""
-    columns = table.headline
+def _fitting(columns: list[Column], lines: list[Line], width: int) -> list[Column]:
+    """The first columns that fit, without parting a metric's erased side from its preserved side."""
     for count, column in enumerate(columns):
-        cells = [line.cells[column.name] for line in table.lines]
-        texts = [column.title, column.detail, *(text for c in cells for text in (c.value, _short(c.interval)))]
-        width -= max(map(cell_len, texts)) + 2
-        if width < 0:
-            return columns[: count - (count > 0 and columns[count - 1].name.endswith("_e"))]
+        cells = [line.cells[column.name] for line in lines]
+        texts = [*_heading(column), *(text for c in cells for text in (c.value, _short(c.interval)))]
+        width -= max(map(cell_len, texts)) + GAP
+        if width < 0 and count:
+            return columns[: count - (count > 1 and columns[count - 1].name.endswith("_e"))]
     return columns
