@@ -131,6 +131,18 @@ def test_none_erases_nothing_and_a_destroyed_model_ranks_last(drop):
     assert values(found["none"])["erasure"] == 0
 
 
+def test_a_destroyed_model_ranks_last_when_even_the_unedited_one_strays_from_the_source():
+    distances = {"none": (0.45, 0.45), "good": (0.55, 0.46), "blank": (0.68, 0.66)}
+    scores = plan()
+    found = rows(*(wrap(name, scores.assign(lpips=np.where(scores.erased, *d))) for name, d in distances.items()))
+    assert list(found) == ["good", "none", "blank"]
+
+
+def test_a_case_drawn_for_several_targets_counts_once():
+    one, three = (rows(record("none", targets=targets))["none"].metrics["acc_p"] for targets in ("a", "abc"))
+    assert one.lo == pytest.approx(three.lo)
+
+
 def test_a_suite_that_erases_nothing_is_ranked_by_retention():
     made = [record(name, keeps=keeps, drop=["found"]) for name, keeps in (("none", 1), ("a", 0.5), ("b", 0.9))]
     for each, fid in zip(made, (0, 30, 10), strict=True):

@@ -115,6 +115,8 @@ def test_odd_names_stay_text(odd, capsys, monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles(usual, odd, tmp_path):
+    if subprocess.run(["kpsewhich", "booktabs.sty"]).returncode:
+        pytest.skip("needs booktabs")
     tables = "".join((folder / "leaderboard.tex").read_text() for folder, _ in (usual, odd))
     paper = rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{tables}\end{{document}}"
     (tmp_path / "paper.tex").write_text(paper)

@@ -54,6 +54,9 @@ def _removed(metric: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimat
 def _shift(side: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
     for judge, full in FULL_SHIFT.items():
         if (metric := f"{judge}_{side}") in own:
-            shift = difference(own[metric], unedited.get(metric, exactly(0)))
+            base = unedited.get(metric, exactly(0))
+            if judge == "lpips":  # it saturates, so an edit that starts far from its source has less room to move
+                full = max(full - base.value / 2, full / 4)
+            shift = difference(own[metric], base)
             return metric, combine(lambda x, y: 100 * x / y, shift, exactly(full)).within(0, 100)
     return None

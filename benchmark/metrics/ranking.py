@@ -11,6 +11,7 @@ from eraselab.metrics.measure import PLAIN_ATTACK, Row, listing, measure
 from eraselab.records import Record
 
 DESTROYED = 20  # a model with less retention ranks below all others, whatever its score
+MOST_VERDICTS = 3
 
 
 @dataclass
@@ -99,7 +100,7 @@ def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
         challengers = [row for row in ranked if row.record.method != UNEDITED][:1]
         title = "the best of the rest"
     rival = next((row for row in ranked if all(row is not other for other in challengers)), None)
-    return [_verdict(row, rival, title) for row in challengers] if rival else []
+    return [_verdict(row, rival, title) for row in challengers[:MOST_VERDICTS]] if rival else []
 
 
 def _verdict(row: Row, rival: Row, title: str) -> str:
@@ -109,7 +110,7 @@ def _verdict(row: Row, rival: Row, title: str) -> str:
         return f"{name} does not beat {other}: it destroys the model (retention {row.metrics['retention'].value:.1f})."
     if _destroyed(rival):
         return f"{name} beats {other}, which destroys the model."
-    figures = f"score {lead.value:+.1f}, paired 95% interval {lead.lo:+.1f} to {lead.hi:+.1f}"
+    figures = f"score {lead.value:+z.1f}, paired 95% interval {lead.lo:+.1f} to {lead.hi:+.1f}"
     if lead.lo > NO_SPREAD:
         return f"{name} beats {other} ({figures})."
     if lead.hi < -NO_SPREAD:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from eraselab.errors import BadInput
+from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.ranking import Standings, standings
 from eraselab.registry import BUILT_IN
 from eraselab.report import grid, markup, sheets
@@ -37,7 +38,7 @@ def leaderboard(
     sheets.write_csv(sheets.worst_case(suites), out / "worst_case.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
-    sections = [Section(suite, tables(suite, mine), _pictures(suite)) for suite in suites]
+    sections = [Section(suite, tables(suite, set(mine) - {UNEDITED}), _pictures(suite)) for suite in suites]
     every_table = [table for section in sections for table in section.tables]
     markup.write_text(out / "leaderboard.md", markup.markdown(every_table))
     markup.write_text(out / "leaderboard.tex", markup.latex(every_table))

@@ -10,7 +10,7 @@ from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.measure import Row
 
 WIDTH, HEIGHT = 380, 320  # of the plot's axes; labels may reach into the margin on its right
-LABEL_MARGIN, LETTER, LINE = 90, 6.8, 14
+LABEL_MARGIN, LETTER, LINE = 90, 7.8, 14
 MOST_CONCEPTS = 40
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
@@ -56,6 +56,7 @@ def trade_off(rows: Sequence[Row]) -> Plot | None:
         return round(HEIGHT * (100 - percent) / (100 - floor), 1)
 
     taken: list[Box] = [(x(e.value) - 6, y(r.value) - 6, x(e.value) + 6, y(r.value) + 6) for e, r in pairs]
+    taken.append((0, -1, WIDTH, 1))  # the top edge, along which the front often runs
     front = pareto_front([(e.value, r.value) for e, r in pairs])
     points = []
     for row, (e, r), on_front in zip(rows, pairs, front, strict=True):
