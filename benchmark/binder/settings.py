@@ -89,12 +89,13 @@ PRESETS = {
         block_hidden=32,
         prototypes=32,
         sharpness=2.0,
+        learned_start=1,
         vocabulary=256,
         logit_norm=5.0,
         width=128,
         layers=3,
         dropout=0.0,
-        steps=20_000,
+        steps=16_000,
         batch=64,
         encoder_rate=4e-4,
         decoder_rate=8e-4,
@@ -120,7 +121,7 @@ def defaults(model: str, preset: str) -> Settings:
     if model == "slate":
         return replace(plain, block_width=full.slot_width, block_hidden=full.blocks * full.block_hidden)
     pixelwise = replace(plain, block_width=64, block_hidden=128, decoder="mixture")
-    return replace(pixelwise, iterations=5, batch=32) if model == "iodine" else pixelwise
+    return replace(pixelwise, iterations=5, learned_start=0, batch=32) if model == "iodine" else pixelwise
 
 
 def parse(text: str, **fallbacks: object) -> Settings:

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 from safetensors.torch import save
 from torch import Tensor
 
@@ -167,7 +168,8 @@ def train(runs: Sequence[Settings], out: Path, device: str = "cpu", minutes: flo
 
 
 def _take_turns(trainers: Sequence[Trainer], deadline: float) -> None:
-    name, loss = (TextColumn(text, markup=False) for text in ("{task.description}", "loss {task.fields[loss]:.1f}"))
+    name = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
+    loss = TextColumn("loss {task.fields[loss]:.1f}")
     with Progress(name, MofNCompleteColumn(), loss, TimeRemainingColumn(), console=Console(stderr=True)) as progress:
         bars = {
             t: progress.add_task(t.settings.name, total=t.settings.steps, completed=t.step, loss=math.nan)

@@ -63,4 +63,4 @@ def cluster_sheets(model: Model, pixels: Tensor, clusters: int) -> list[dict[str
 
 def _save(figure: Figure, path: Path) -> None:
     with written_aside(path) as aside:
-        figure.savefig(aside, format="png")
+        figure.savefig(aside, format="png", bbox_inches="tight")
