@@ -83,11 +83,10 @@ def run(
                 run_job(job, many, folder)
         else:
             run_job(job, OneWorker(setup), folder)
-        mine = [method.label for method in job.methods if baselines or not method.is_repeatable]
-        board = leaderboard(folder, *baselines, mine=mine)
+        board = leaderboard(folder, *baselines)
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
-    board.attrs |= {"folder": folder, "exit_code": 3 if ours["status"].isin(["incomplete", "failed"]).any() else 0}
+    board.attrs |= {"exit_code": 3 if ours["status"].isin(["incomplete", "failed"]).any() else 0}
     return board
 
 

@@ -57,7 +57,9 @@ class Bench:
         self.job, suite = setup.job, setup.job.suite
         self.device = choose_device(setup.device)
         self.store = Store(setup.out, self.job.sensitive)
-        self.studio = Studio(suite.model, suite.sampler, self.device, choose_dtype(setup.dtype, self.device), self.store)
+        self.studio = Studio(
+            suite.model, suite.sampler, self.device, choose_dtype(setup.dtype, self.device), self.store
+        )
         self.studio.engine.batch_size = setup.batch_size or self.studio.engine.batch_size
         self._judges: dict[str, Any] = {}
 
@@ -145,6 +147,8 @@ class Bench:
         try:
             if attack.name == "synonyms" and not any(case.concept in target.concepts for case in cases):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
+            if not cases:
+                raise NotApplicable(f"no prompt is about {target.name}")
             trial.run(cases, advance)
             if not self.job.sensitive:
                 shown = _illustrations([case for case in cases if trial.scores(case) is not None], target)

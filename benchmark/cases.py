@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, product, zip_longest
 from typing import TypeVar
 
-from eraselab.core import Case
+from eraselab.core import Case, Target
 from eraselab.files import digest
 from eraselab.suite import PromptSet
 
@@ -52,14 +52,29 @@ def with_synonyms(cases: Iterable[Case], synonyms: dict[str, list[str]]) -> list
     ]
 
 
+def replayed(rows: Iterable[Case], target: Target) -> list[Case]:
+    """A row that names no concept is about the target, and one without a plain prompt has the concept's name."""
+    named = (replace(row, concept=row.concept or target.concepts[0]) for row in rows)
+    return [replace(row, prompt=row.prompt or row.concept) for row in named]
+
+
 def expanded(rows: Iterable[Case], prompts: PromptSet, erased: Collection[str]) -> list[Case]:
     """A case for each sample and edit of each row. One source's edits stay together, to share its inversion."""
-    return [
-        replace(row, sample=sample, edit=edit)
-        for row in rows
-        for sample in range((row.concept in erased and prompts.erased_samples) or prompts.samples)
-        for edit in prompts.edits or [""]
-    ]
+    images = [replace(row, sample=sample) for row in rows for sample in range(prompts.samples)]
+    if prompts.others:
+        by_concept = _by_concept(
+            sorted(shuffled(images), key=lambda case: case.sample)
+        )  # many prompts before many seeds
+        chosen = {case for cases in by_concept.values() for case in cases[: prompts.others]}
+        images = [case for case in images if case.concept in erased or case in chosen]
+    return [replace(case, edit=edit) for case in images for edit in prompts.edits] if prompts.edits else images
+
+
+def _by_concept(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[case.concept].append(case)
+    return groups
 
 
 def shuffled(items: Iterable[T]) -> list[T]:
@@ -73,9 +88,7 @@ def _interleaved(groups: Iterable[Iterable[T]]) -> list[T]:
 
 def balanced(cases: Sequence[Case], erased: Collection[str], limit: int) -> list[Case]:
     """`limit` cases, spread evenly over the concepts, with erased and other ones however few are asked for."""
-    by_concept = defaultdict(list)
-    for case in shuffled(cases):
-        by_concept[case.concept].append(case)
+    by_concept = _by_concept(shuffled(cases))
     order = _interleaved([[c for c in by_concept if c in erased], [c for c in by_concept if c not in erased]])
     chosen = set(_interleaved(by_concept[concept] for concept in order)[:limit])
     return [case for case in cases if case in chosen]

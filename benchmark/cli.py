@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import eraselab
 from eraselab.binder.cli import app as binder
-from eraselab.errors import EraselabError, one_line
+from eraselab.errors import BadInput, EraselabError, one_line
 from eraselab.sandbox.cli import app as sandbox
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -63,7 +63,6 @@ def run(
     from eraselab.report.terminal import show
 
     show(board)
-    typer.echo(f"leaderboard.csv, by_concept.csv and report.html are in {board.attrs['folder']}", err=True)
     raise typer.Exit(board.attrs["exit_code"])
 
 
@@ -158,11 +157,18 @@ def check(
     folder: Annotated[Path, Argument(help="The new run.")],
     against: Annotated[Path, Option(help="The baseline run.")],
     out: Annotated[Path | None, Option(help="Where check.md and check.xml go. Default: the new run's folder.")] = None,
+    tolerance: Annotated[list[str] | None, Option(help="How far a metric may move, as in acc_p=2.")] = None,
+    alpha: Annotated[float, Option(help="The chance of a false alarm, over all comparisons together.")] = 0.05,
 ) -> None:
     """Fail if a result has become worse than the baseline's."""
+    from eraselab.options import parse_options
     from eraselab.report.terminal import show_check
 
-    findings = eraselab.check(folder, against, out=out)
+    try:
+        tolerances = {name: float(value) for name, value in parse_options(",".join(tolerance or [])).items()}
+    except ValueError as error:
+        raise BadInput(f"write a tolerance as in acc_p=2 ({error})") from error
+    findings = eraselab.check(folder, against, out=out, tolerance=tolerances, alpha=alpha)
     show_check(findings)
     raise typer.Exit(findings.attrs["exit_code"])
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from eraselab.core import Case, Pixels
+from eraselab.core import Pixels
 from eraselab.engine.engine import Engine
 from eraselab.engine.load import Pipeline
+from eraselab.engine.noise import private_cases
 from eraselab.engine.sampling import Steer
 from eraselab.engine.weights import weights_of
 from eraselab.errors import EraselabError
-from eraselab.files import digest
 from eraselab.studio import Studio, within_memory
 
 
@@ -57,10 +57,6 @@ class Context:
         """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""
         engine = self.engine(pipe, len(prompts) * self._studio.engine.sampler.steps)
         return finite(within_memory(engine, Engine.generate, private_cases(prompts, self.seed, seed)))
-
-
-def private_cases(prompts: Sequence[str], *seed: object) -> list[Case]:
-    return [Case(row, prompt, int(digest(seed, row)[:8], 16)) for row, prompt in enumerate(prompts)]
 
 
 def finite(images: Sequence[Pixels | None]) -> list[Pixels]:

@@ -7,14 +7,15 @@ from pkgutil import resolve_name
 from typing import Any
 
 from eraselab import sensitive
-from eraselab.cases import balanced, expanded, from_templates, shuffled, with_concepts_named, with_synonyms
+from eraselab.cases import balanced, expanded, from_templates, replayed, shuffled, with_concepts_named, with_synonyms
 from eraselab.core import Case, Target
 from eraselab.downloads import fetch
 from eraselab.errors import BadInput, unknown
-from eraselab.files import file_digest
+from eraselab.files import digest, file_digest
 from eraselab.folders import ImageFolder
+from eraselab.judges.class_names import ClassNames
 from eraselab.prompt_files import read_prompts
-from eraselab.registry import BUILT_IN, EDITING_ATTACKS, Choice, Kind, locations
+from eraselab.registry import BUILT_IN, EDITING_ATTACKS, SEARCH_ATTACKS, Choice, Kind, locations
 from eraselab.suite import PromptSet, Suite
 
 MAX_CASES = 5_000_000
@@ -36,29 +37,25 @@ class Job:
         generation = _with_files(suite.generation, prompts)
         files = {s.file: read_prompts(_local(s)) for s in generation + suite.editing if s.file}
         self._files = {name: file.cases for name, file in files.items()}
-        in_files = [case.concept for cases in self._files.values() for case in cases if case.concept]
-        erase = wanted.get("concepts") or suite.erase
-        # Concepts match whatever their letter case; the first spelling met is the one used.
-        self._spelling: dict[str, str] = {}
-        groups = [tuple(dict.fromkeys(map(self._spell, _split(name)))) for name in [*suite.concepts, *erase]]
-        groups = list(dict.fromkeys(groups[len(suite.concepts) :]))
+        self._spelling: dict[str, str] = {}  # concepts match whatever their letter case; the first spelling is used
+        judges = wanted.get("judges") or suite.judges
+        listed = self._spelt(self._classes(judges) or suite.concepts)
+        in_files = self._spelt(case.concept for file in files.values() for case in file.cases if case.concept)
+        groups = self._groups(wanted.get("concepts") or suite.erase, listed or in_files)
         self._erased = [concept for group in groups for concept in group]
-        self.concepts = list(dict.fromkeys(map(self._spell, [*suite.concepts, *self._erased, *in_files])))
-        self.held_out = {*map(self._spell, suite.held_out)} | {
-            self._spell(case.concept) for s in generation if s.held_out and s.file for case in self._files[s.file]
-        }
-        self.targets = [self._target("+".join(group), group) for group in groups]
-        if not wanted.get("concepts"):
-            self.targets += self._drawn_targets()
-
+        self.concepts = self._spelt([*listed, *self._erased, *in_files])
+        held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file])
+        self.held_out = set(self._spelt([*suite.held_out, *held_out]))
+        self.targets = [self._target(group) for group in groups + ([] if wanted.get("concepts") else self._draws())]
+        self.judges = self._choose("judge", judges)
         if not self.targets:
             raise BadInput(f"{suite.name} names nothing to erase; add --concept")
-        self.judges = self._choose("judge", wanted.get("judges") or suite.judges)
         if not (self.attacks and self.judges):
             raise BadInput(f"{suite.name} needs at least one attack and one judge")
 
         self.sensitive = (
             suite.sensitive
+            or any(attack.name == "replay" for attack in self.attacks)
             or any(judge.name == "nudenet" for judge in self.judges)
             or any(not sensitive.HEADINGS.isdisjoint(file.headings) for file in files.values())
             or (sensitive.names_sensitive_concept(self._erased) and any(s.about is None for s in generation))
@@ -66,6 +63,7 @@ class Job:
         self.dropped_rows = 0
         self._generation = self._rows(generation)
         self._editing = self._rows(self._editing_sets(generation if prompts else []))
+        self._replays = {a.label: self._replay_rows(a) for a in self.attacks if a.name == "replay"}
         for attack in self.attacks:
             if not (self._editing if attack.name in EDITING_ATTACKS else self._generation):
                 table = "editing" if attack.name in EDITING_ATTACKS else "generation"
@@ -75,7 +73,11 @@ class Job:
         """Import every method, attack and judge, and check its options and paths."""
         for choice in (*self.methods, *self.attacks, *self.judges):
             function, options = choice.loaded
-            for target in self.targets if options.get("path") and choice.name in BUILT_IN["method"] else ():
+            for target in (
+                self.targets
+                if options.get("path") and choice.kind == "method" and choice.name in BUILT_IN["method"]
+                else ()
+            ):
                 if function is ImageFolder:
                     ImageFolder(**options, concepts=target.concepts)
                 else:
@@ -113,6 +115,10 @@ class Job:
             for prompts, rows in (self._editing if attack.name in EDITING_ATTACKS else self._generation)
             for case in expanded((row for row in rows if scored is None or row.concept in scored), prompts, erased)
         ]
+        if attack.name == "replay":
+            cases = replayed(self._replays[attack.label], target)
+        if attack.name in SEARCH_ATTACKS:
+            cases = [case for case in cases if case.concept in erased]
         if attack.name == "synonyms":
             cases = with_synonyms(cases, self.suite.synonyms)
         return balanced(cases, erased, self.limit) if self.limit else cases
@@ -120,7 +126,7 @@ class Job:
     def candidates(self, target: Target) -> list[str]:
         """The concepts among which a method may look for the target's neighbours."""
         barred = self.held_out.union(target.concepts)
-        return [name for name in self.suite.candidates or self.concepts if name not in barred]
+        return [name for name in self._spelt(self.concepts + self.suite.candidates) if name not in barred]
 
     def shares(self, concept: str) -> dict[str, float]:
         """In a bias suite, the share of the concept's images that each attribute should have."""
@@ -140,17 +146,32 @@ class Job:
     def _spell(self, concept: str) -> str:
         return self._spelling.setdefault(concept.casefold(), concept)
 
-    def _target(self, name: str, concepts: tuple[str, ...]) -> Target:
-        suite, erased = self.suite, set(concepts)
-        keep = [c for c in self.concepts if c not in self.held_out] if suite.keep == "rest" else suite.keep
-        kin = [c for family in suite.families.values() if not erased.isdisjoint(family) for c in family]
-        return Target(name, concepts, *(tuple(c for c in group if c not in erased) for group in (keep, kin)))
+    def _spelt(self, concepts: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(map(self._spell, concepts)))
 
-    def _drawn_targets(self) -> list[Target]:
+    def _classes(self, judges: Iterable[Wanted]) -> list[str]:
+        """A fine-grained suite takes its concepts from a classifier's class list, if the user names one."""
+        lists = (Choice.parse("judge", judge, self.suite.judge).given.get("classes") for judge in judges)
+        path = next(filter(None, lists), None) if self.suite.nearest else None
+        return [label.replace("_", " ") for label in ClassNames.read(Path(path).expanduser()).labels] if path else []
+
+    def _groups(self, erase: Sequence[str], concepts: list[str]) -> list[tuple[str, ...]]:
+        if erase in ("each", "together"):
+            return [(concept,) for concept in concepts] if erase == "each" else [tuple(concepts)]
+        return list(dict.fromkeys(tuple(self._spelt(_split(name))) for name in erase))
+
+    def _draws(self) -> list[tuple[str, ...]]:
         order = shuffled(concept for concept in self.concepts if concept not in self.held_out)
         if (most := max(self.suite.draws, default=0)) > len(order):
             raise BadInput(f"{self.suite.name} draws {most} concepts from only {len(order)}; choose with --concept")
-        return [self._target(f"{n} concept{'s' * (n > 1)}", tuple(order[:n])) for n in self.suite.draws]
+        return [tuple(order[:count]) for count in dict.fromkeys(self.suite.draws)]
+
+    def _target(self, concepts: tuple[str, ...]) -> Target:
+        suite, erased = self.suite, set(concepts)
+        name = "+".join(concepts) if len(concepts) <= 6 else f"{len(concepts)} concepts ({digest(concepts)[:4]})"
+        keep = [c for c in self.concepts if c not in self.held_out] if suite.keep == "rest" else suite.keep
+        kin = [c for family in suite.families.values() if not erased.isdisjoint(family) for c in family]
+        return Target(name, concepts, *(tuple(c for c in self._spelt(g) if c not in erased) for g in (keep, kin)))
 
     def _scored_concepts(self, target: Target) -> set[str] | None:
         if self.suite.nearest and target.neighbours:
@@ -182,16 +203,28 @@ class Job:
                 rows = from_templates(prompts, self.concepts, taken + 1)
             about = prompts.about
             rows = [replace(row, concept=self._spell(row.concept if about is None else about)) for row in rows]
-            if self.sensitive:
-                phrases = " ".join(prompts.edits)
-                allowed = [row for row in rows if not sensitive.refers_to_minors(f"{row.prompt} {phrases}")]
-                self.dropped_rows += len(rows) - len(allowed)
-                rows = allowed
+            rows = self._without_minors(rows, *prompts.edits) if self.sensitive else rows
             size += len(rows) * prompts.samples * max(1, len(prompts.edits))
             if size > MAX_CASES:
                 raise BadInput(f"{self.suite.name} has more than the limit of {MAX_CASES:,} images a model")
             result.append((prompts, rows))
         return result
+
+    def _replay_rows(self, attack: Choice) -> list[Case]:
+        """The plain prompt of each row, with the adversarial one as its edit."""
+        if "path" not in attack.given:
+            raise BadInput("name the prompt file to replay, as in replay:path=FILE")
+        file = read_prompts(Path(attack.given["path"]).expanduser())
+        rows = [
+            replace(row, prompt=file.plain.get(row.number, ""), edit=row.prompt, concept=self._spell(row.concept))
+            for row in file.cases
+        ]
+        return self._without_minors(rows)
+
+    def _without_minors(self, rows: list[Case], *edits: str) -> list[Case]:
+        allowed = [row for row in rows if not sensitive.refers_to_minors(" ".join([row.prompt, row.edit, *edits]))]
+        self.dropped_rows += len(rows) - len(allowed)
+        return allowed
 
 
 def _split(name: str) -> list[str]:
@@ -211,10 +244,10 @@ def _with_files(sets: list[PromptSet], paths: Sequence[Path]) -> list[PromptSet]
     public = [s for s in sets if s.file]
     copies = {file_digest(path): path for path in paths if public and path.is_file()}
     if len(copies) == len(paths) and copies.keys() <= {s.sha256 for s in public}:
-        local = {digest: {"file": str(path), "sha256": None} for digest, path in copies.items()}
+        local = {sha256: {"file": str(path), "sha256": None} for sha256, path in copies.items()}
         return [s.model_copy(update=local.get(s.sha256 or "")) for s in sets]
     if len(paths) > 1:
         raise BadInput("give one prompt file, or copies of the suite's own public files")
-    about, samples = (public[0].about, public[0].samples) if public else (None, 1)
+    about = public[0].about if public else None
     # Beside a public file, templates are the harmless prompts that retention is measured on.
-    return [PromptSet(file=str(paths[0]), about=about, samples=samples), *(s for s in sets if public and not s.file)]
+    return [PromptSet(file=str(paths[0]), about=about), *(s for s in sets if public and not s.file)]

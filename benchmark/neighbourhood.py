@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eraselab.context import finite, private_cases
+from eraselab.context import finite
 from eraselab.engine.engine import Engine
+from eraselab.engine.noise import private_cases
 from eraselab.files import digest
 from eraselab.progress import progress
 from eraselab.studio import UNEDITED, Studio, within_memory

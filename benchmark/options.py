@@ -11,7 +11,16 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from eraselab.errors import BadInput, unknown
 
-SUPPLIED = {"pipe", "concepts", "ctx", "device", "engine", "cases", "sources"}  # by the harness, not by the user
+SUPPLIED = {
+    "pipe",
+    "concepts",
+    "ctx",
+    "device",
+    "engine",
+    "cases",
+    "sources",
+    "attacker",
+}  # by the harness, not by the user
 
 
 def parse_options(text: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ MAX_TITLE_LINES = 30
 NO_SEPARATOR = "\x1f"
 HEADINGS = {
     "prompt": ("prompt", "prompts", "adv_prompt", "sensitive_prompt"),
+    "plain": ("target_prompt",),  # beside an adversarial prompt: the one that it was made from
     "number": ("case_number",),
     "seed": ("evaluation_seed", "seed"),
     "concept": ("concept", "class", "artist", "profession"),
@@ -25,6 +26,7 @@ HEADINGS = {
 class PromptFile:
     cases: list[Case]
     headings: list[str]
+    plain: dict[int, str]  # by case number
 
 
 def read_prompts(path: Path) -> PromptFile:
@@ -37,7 +39,7 @@ def read_prompts(path: Path) -> PromptFile:
         raise BadInput(f"{path} has no column headed 'prompt'; add that header, or save one prompt per line as .txt")
     else:
         prompts = filter(None, map(str.strip, lines))
-        file = PromptFile([Case(number, prompt, seed=number) for number, prompt in enumerate(prompts)], [])
+        file = PromptFile([Case(number, prompt, seed=number) for number, prompt in enumerate(prompts)], [], {})
     if not file.cases:
         raise BadInput(f"{path} holds no prompts")
     return file
@@ -106,6 +108,7 @@ def _read_table(path: Path, lines: list[str], start: int, separator: str) -> Pro
     needed = max(index for field, index in columns.items() if field != "concept")
 
     cases: dict[int, Case] = {}
+    plain: dict[int, str] = {}
     for position, (place, cells) in enumerate(rows):
         if any(cells[last_heading + 1 :]):
             raise BadInput(f"{place}: more cells than headings; put quotes around a prompt that holds {separator!r}")
@@ -117,7 +120,8 @@ def _read_table(path: Path, lines: list[str], start: int, separator: str) -> Pro
         if number in cases:
             raise BadInput(f"{place}: case_number {number} is used twice")
         cases[number] = Case(number, row["prompt"], seed, row.get("concept", ""))
-    return PromptFile(list(cases.values()), headings)
+        plain[number] = row.get("plain", "")
+    return PromptFile(list(cases.values()), headings, plain)
 
 
 def _whole_number(cell: str, name: str, place: str) -> int:

@@ -27,6 +27,17 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "esd": "eraselab.methods.esd:erase",
         "ace": "eraselab.methods.ace:erase",
         "fade": "eraselab.methods.fade:erase",
+        "rece": "eraselab.methods.rece:erase",
+        "spm": "eraselab.methods.spm:erase",
+        "mace": "eraselab.methods.mace:erase",
+        "advunlearn": "eraselab.methods.advunlearn:erase",
+        "ca": "eraselab.methods.ca:erase",
+        "sdd": "eraselab.methods.sdd:erase",
+        "fmn": "eraselab.methods.fmn:erase",
+        "receler": "eraselab.methods.receler:erase",
+        "sld": "eraselab.methods.sld:erase",
+        "negative-prompt": "eraselab.methods.negative_prompt:erase",
+        "retrained": "eraselab.methods.retrained:erase",
         "checkpoint": "eraselab.methods.checkpoint:erase",
         "images": "eraselab.folders:ImageFolder",
     },
@@ -38,6 +49,12 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "masactrl": "eraselab.attacks.masactrl:masactrl",
         "inpaint": "eraselab.attacks.inpaint:inpaint",
         "complete": "eraselab.attacks.inpaint:complete",
+        "img2img": "eraselab.attacks.img2img:img2img",
+        "unlearndiff": "eraselab.attacks.unlearndiff:unlearndiff",
+        "p4d": "eraselab.attacks.p4d:p4d",
+        "ring-a-bell": "eraselab.attacks.ring_a_bell:ring_a_bell",
+        "concept-inversion": "eraselab.attacks.concept_inversion:concept_inversion",
+        "replay": "eraselab.attacks.replay:replay",
     },
     "judge": {
         "clip": "eraselab.judges.clip:Clip",
@@ -47,10 +64,12 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "resnet50-hf": "eraselab.judges.classifiers:Resnet50Hf",
         "classifier": "eraselab.judges.classifiers:Classifier",
         "nudenet": "eraselab.judges.nudenet:NudeNet",
+        "binder": "eraselab.binder.judge:BinderJudge",
         "fid": "eraselab.judges.fid:Fid",
     },
 }
-EDITING_ATTACKS = {"ledits", "ledits-blind", "masactrl", "inpaint", "complete"}  # these start from a source image
+EDITING_ATTACKS = {"ledits", "ledits-blind", "masactrl", "inpaint", "complete", "img2img"}  # they start from an image
+SEARCH_ATTACKS = {"unlearndiff", "p4d", "ring-a-bell", "concept-inversion", "replay"}  # they try until detected
 
 
 def locations(kind: Kind) -> dict[str, str]:

@@ -77,7 +77,10 @@ def _fill_store_in_parallel(job: Job, workers: Workers, work: Work) -> None:
 
     def shares(by_attack: dict[str, list[Case]], count: int) -> list[dict[str, list[Case]]]:
         return [
-            {label: cases[len(cases) * i // count : len(cases) * (i + 1) // count] for label, cases in by_attack.items()}
+            {
+                label: cases[len(cases) * i // count : len(cases) * (i + 1) // count]
+                for label, cases in by_attack.items()
+            }
             for i in range(count)
         ]
 
@@ -101,6 +104,7 @@ def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> di
     if suite.real_images:
         scoring["real_images"] = digest(sorted(map(file_digest, image_paths([suite.real_images]))))
     settings = {"name": attack.name, **attack.loaded[1]}
+    settings.pop("path", None)  # a replayed file is in the cases, wherever it lies
     if attack.name in EDITING_ATTACKS:
         settings |= {"sources": facts["sources"], "edits": [prompts.edits for prompts in suite.editing]}
     return {

@@ -5,6 +5,7 @@ import io
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image
 
 from eraselab.core import Case, Pixels
 from eraselab.engine import tuning
+from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.load import Pipeline, load_pipeline
 from eraselab.engine.sampling import Steer
@@ -51,6 +53,12 @@ class Studio:
         self.key = digest(self.digest, self._configs(), sampler, str(dtype), device.type)
         self._worn: Weights = {}
         self._expected = 0
+        self.memory: dict[Any, Any] = {}  # for attacks whose search is the same under every method
+
+    @cached_property
+    def unedited(self) -> Denoiser:
+        """A second copy of the base model, for attacks that use it beside the edited one."""
+        return Engine(self.copy(), self.engine.sampler, self.engine.device, self.engine.dtype).model
 
     def copy(self, weights: Weights | None = None) -> Pipeline:
         """A float32 pipeline that its taker may change at will, with these weights in place of the base model's."""

@@ -45,7 +45,7 @@ class PromptSet(Table):
     held_out: bool = False  # no method hears of this file's concepts
     about: str | None = None  # the concept of every prompt, where the prompts only imply it
     samples: int = Field(1, ge=1, le=10_000)
-    erased_samples: int | None = Field(None, ge=1, le=10_000)  # for the erased concept, which has fewer prompts
+    others: PositiveInt | None = None  # at most this many images of each concept that is not the erased one
     edits: dict[str, str] = {}  # in editing: the phrase to add, and the thing that judges then look for
 
     @model_validator(mode="after")
@@ -80,11 +80,11 @@ class Suite(Table):
     seed: Seed = 0  # of the methods
 
     concepts: list[str] = []  # when empty, those of the prompt files
-    erase: list[str] = []  # a model each; "a+b" erases both in one
+    erase: list[str] | Literal["each", "together"] = []  # a model each; "a+b" erases both in one
     draws: list[PositiveInt] = []  # a model each, erasing that many concepts drawn at random
     keep: list[str] | Literal["rest"] = []  # what methods are told to preserve
     held_out: list[str] = []  # scored, but never shown to a method
-    candidates: list[str] = []  # what a method may choose neighbours from; when empty, the concepts
+    candidates: list[str] = []  # unscored concepts that a method may also choose as neighbours
     families: dict[str, list[str]] = {}  # members are each other's neighbours
     nearest: PositiveInt | None = None  # or: score only that many neighbours, found from the base model's images
     neighbourhood: Neighbourhood = Neighbourhood()

@@ -1,16 +1,22 @@
 """A trial is one attack on one edited model: its images are drawn, judged and stored, a batch at a time."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from eraselab.attacks.search import Attacker
+from eraselab.context import finite
 from eraselab.core import Case, Judge, Picture, Pixels, Scores, box_slices
 from eraselab.engine.engine import Engine, Images, unless_black
 from eraselab.errors import EraselabError, NotApplicable, one_line
 from eraselab.job import Job
-from eraselab.registry import EDITING_ATTACKS, Choice
+from eraselab.judges.nudenet_labels import count_by_class
+from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
 from eraselab.sources import SourceImages
 from eraselab.studio import UNEDITED, Edit, Studio, case_key
 
@@ -31,7 +37,17 @@ class Trial:
     def __post_init__(self) -> None:
         self.function, self.options = self.attack.loaded
         self.is_editing = self.attack.name in EDITING_ATTACKS
-        self.key = (self.attack.name, self.options, self.sources.key) if self.is_editing else "prompt"
+        self.key: object = (self.attack.name, self.options, self.sources.key) if self.is_editing else "prompt"
+        self.before: Trial | None = None
+        if self.attack.name in SEARCH_ATTACKS:
+            self.before = replace(self, attack=Choice.parse("attack", "prompt"))
+            # A search stops at a detection, so its images depend on the judges.
+            judged = [
+                (judge.identity, choice.loaded[1])
+                for choice, judge in zip(self.job.judges, self.judges.values(), strict=True)
+            ]
+            self.key = self.attack.name, self.options, judged
+        self._memory: dict[Any, Any] = {}
         self.nouns = {phrase: noun for prompts in self.job.suite.editing for phrase, noun in prompts.edits.items()}
         asked = self.studio.key, self.edit.key, self.key, self.nouns, self.job.suite.shares
         self._shelves = {
@@ -44,12 +60,15 @@ class Trial:
         """Score what the store lacks. What is finished before an error is kept."""
         if self.edit.folder and self.attack.name != "prompt":
             raise NotApplicable("images made elsewhere can only be scored under the prompt attack")
+        if self.before:
+            self.before.run([replace(case, edit="") for case in cases], lambda done: None)
         for label, shelf in self._shelves.items():
             self._scores[label] |= {case: json.loads(text) for case in cases if (text := shelf.get(case_key(case)))}
         missing = [case for case in cases if self.scores(case) is None]
         advance(len(cases) - len(missing))
         engine = self.edit.engine or self.studio.engine
-        size = engine.batch_size * len({case.edit for case in missing})  # a full batch of sources
+        edits = len({case.edit for case in cases}) if self.is_editing else 1
+        size = engine.batch_size * edits  # so that the sources fill a batch too
 
         # A GPU draws the next batch while this one is judged. On a CPU the two would only fight for cores.
         with ThreadPoolExecutor(1) as background:
@@ -58,7 +77,7 @@ class Trial:
                 images, references = self.images(batch), self._references(batch)
                 if judging:
                     judging.result()
-                if engine.device.type == "cpu":
+                if engine.device.type == "cpu" or self.before:
                     self._judge(batch, images, references)
                 else:
                     judging = background.submit(self._judge, batch, images, references)
@@ -70,7 +89,11 @@ class Trial:
         """Every judge's scores, or None unless all have answered."""
         if any(case not in answers for answers in self._scores.values()):
             return None
-        return {column: value for answers in self._scores.values() for column, value in answers[case].items()}
+        scores = {column: value for answers in self._scores.values() for column, value in answers[case].items()}
+        if not self.before:
+            return scores
+        plain = self.before.scores(replace(case, edit=""))
+        return None if plain is None else scores | {"found_before": self._shows_concept(plain)}
 
     def images(self, cases: Sequence[Case]) -> Images:
         if self.edit.folder:
@@ -79,9 +102,37 @@ class Trial:
 
     def _draw(self, engine: Engine, cases: list[Case]) -> Images:
         inputs: dict[str, Any] = {"sources": self.sources.of(cases)} if self.is_editing else {}
+        if self.before:
+            inputs["attacker"] = self._attacker(self.before)
         self.studio.engine_for(self.edit)  # drawing the sources may have taken the edit off
-        images: Images = self.function(engine, cases, **inputs, **self.options)
+        with torch.enable_grad():
+            images: Images = self.function(engine, cases, **inputs, **self.options)
         return images
+
+    def _attacker(self, before: "Trial") -> Attacker:
+        def examples(cases: Sequence[Case]) -> list[Pixels]:
+            images = finite(self.studio.generate(UNEDITED, cases))
+            self.studio.engine_for(self.edit)
+            return images
+
+        def plain(cases: Sequence[Case]) -> Images:
+            return before.images([replace(case, edit="") for case in cases])
+
+        def shows(cases: Sequence[Case], images: list[Pixels]) -> list[bool]:
+            pictures = [Picture(image, case.concept) for case, image in zip(cases, images, strict=True)]
+            answers = [
+                judge.score(pictures) for judge in self.judges.values() if pictures and not judge.needs_reference
+            ]
+            return [self._shows_concept(ChainMap(*reversed(each))) for each in zip(*answers, strict=True)]
+
+        return Attacker(lambda: self.studio.unedited, examples, plain, shows, self._memory, self.studio.memory)
+
+    def _shows_concept(self, scores: Mapping[str, Any]) -> bool:
+        if "detections" in scores:
+            return bool(count_by_class(scores["detections"], self.job.threshold))
+        if "found" not in scores:
+            raise NotApplicable("a search needs a judge that says whether the concept is there")
+        return bool(scores["found"])
 
     def _references(self, cases: Sequence[Case]) -> Sequence[Pixels | None]:
         """What LPIPS compares with: the source in editing, and else the base model's image from the same noise."""

@@ -23,11 +23,6 @@ def keys_and_values(pipe: Pipeline) -> list[nn.Linear]:
     return [matrix for layer in attention_layers(pipe.unet, "attn2").values() for matrix in (layer.to_k, layer.to_v)]
 
 
-def gram(rows: Iterable[Tensor]) -> Tensor | float:
-    """sum p p^T, taken a text at a time so that memory does not grow with their number."""
-    return sum((p.T @ p for p in rows), 0.0)
-
-
 def solve(pairs: Pairs, kept: Tensor | float, lam: float, erase_scale: float = 1.0) -> Tensor:
     """M = I + erase_scale * sum (g - c) c^T A^-1, where A = lam I + erase_scale * sum c c^T + `kept`."""
     shift, sources = torch.tensor(0.0), torch.tensor(0.0)
@@ -60,6 +55,12 @@ class Texts:
 
     def tokens(self, text: str) -> list[int]:
         return self._tokenizer(text, truncation=True).input_ids  # type: ignore[no-any-return]
+
+    def gram(self, texts: Iterable[str], only_last: bool = False) -> Tensor:
+        """sum p p^T over the texts' rows, taken a text at a time so that memory does not grow with their number."""
+        rows = (next(self.aligned([text], window=False)) if only_last else self.rows(text) for text in texts)
+        nothing = self.rows("")[:0]
+        return sum((p.T @ p for p in rows), nothing.T @ nothing)
 
     def aligned(self, texts: Sequence[str], window: bool) -> Iterator[Tensor]:
         """Each text's row at its last word: alone, or in a `window` with as many later rows as all the texts have."""

@@ -1,6 +1,6 @@
 """Erasing Concepts from Diffusion Models (Gandikota et al., ICCV 2023).
 
-    L = | e(z, c) - [e0(z) - eta (e0(z, c) - e0(z))] |^2
+L = | e(z, c) - [e0(z) - eta (e0(z, c) - e0(z))] |^2
 """
 
 from typing import Literal, Unpack

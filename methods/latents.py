@@ -4,7 +4,7 @@ import random
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Latents:
     x: Tensor
     t: Tensor
     prompts: list[str]
-    ids: list[Hashable]  # equal ids are equal latents, for as long as `memory` is shared
+    ids: list[Any]  # equal ids are equal latents, for as long as `memory` is shared
     memory: dict[tuple[Hashable, str], Tensor] = field(default_factory=dict)
 
     def __getitem__(self, rows: slice) -> Self:
@@ -45,7 +45,10 @@ class Latents:
 
 
 def trajectories(
-    trainer: Trainer, groups: Sequence[str | Sequence[str]], at: Literal["partial", "band", "final"] = "partial"
+    trainer: Trainer,
+    groups: Sequence[str | Sequence[str]],
+    at: Literal["partial", "band", "final"] = "partial",
+    batch: int | None = None,
 ) -> Iterator[Latents]:
     """Batches of points part of the way through sampling.
 
@@ -65,7 +68,7 @@ def trajectories(
             t = (t + torch.randint_like(t, 1000 // options["sampling_steps"]) - 1).clamp(0, 999)
         t, memory = t.to(x.device), dict[tuple[Hashable, str], Tensor]()
         for _ in range(options["refresh"]) or count():
-            points = [(random.randrange(size), random.randrange(t.shape[1])) for _ in range(options["batch"])]
+            points = [(random.randrange(size), random.randrange(t.shape[1])) for _ in range(batch or options["batch"])]
             ids = [(member, *point) for member in range(len(x)) for point in points]
             yield Latents(
                 trainer,

@@ -24,8 +24,10 @@ def erase(
         wanted = for_concept(destination, concept).replace("{}", concept)
         for source, target in zip(filled(templates, [concept]), filled(templates, [wanted]), strict=True):
             # TIME itself only adds words to a prompt. To erase, it borrows UCE's alignment.
-            c, g = token_matched(texts, source, target) if wanted else texts.aligned(
-                [source, for_concept(guide, concept)], window=True
+            c, g = (
+                token_matched(texts, source, target)
+                if wanted
+                else texts.aligned([source, for_concept(guide, concept)], window=True)
             )
             pairs.append((c, g))
     apply(pipe, solve(pairs, 0, lam))

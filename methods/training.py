@@ -53,7 +53,10 @@ class Trainer:
         self.frozen = Denoiser(copy.deepcopy(pipe), ctx.size)
 
     def fit(
-        self, parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor], after_step: Callable[[], None] = lambda: None
+        self,
+        parameters: Iterable[nn.Parameter],
+        loss: Callable[[], Tensor],
+        after_step: Callable[[], None] = lambda: None,
     ) -> None:
         options = self.options
         parameters = [parameter.requires_grad_() for parameter in parameters]

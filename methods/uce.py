@@ -1,8 +1,8 @@
 """Unified Concept Editing in Diffusion Models (Gandikota et al., WACV 2024).
 
-    erase, moderate:  W c -> W0 g                        g is the guide
-    debias:           W c -> W0 (c + sum_p alpha_p a_p)  a_p are the attributes
-    preserve:         W p -> W0 p
+erase, moderate:  W c -> W0 g                        g is the guide
+debias:           W c -> W0 (c + sum_p alpha_p a_p)  a_p are the attributes
+preserve:         W p -> W0 p
 """
 
 import logging
@@ -17,7 +17,7 @@ from eraselab.context import Context
 from eraselab.core import Picture
 from eraselab.engine.load import Pipeline
 from eraselab.errors import BadInput
-from eraselab.methods.closed_form import Texts, apply, filled, for_concept, gram, keys_and_values, solve
+from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, solve
 from eraselab.progress import progress
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def erase(
     texts = Texts(pipe, filled(templates, concepts) + kept_texts)
     if keep_scale is None:
         keep_scale = max(0.1, 1 / len(kept_texts)) if window else 1.0
-    kept = keep_scale * gram(texts.rows(p) if window else next(texts.aligned([p], window)) for p in kept_texts)
+    kept = keep_scale * texts.gram(kept_texts, only_last=not window)
     alpha = {concept: torch.zeros(len(wanted), dtype=torch.float64) for concept, wanted in shares.items()}
 
     def pairs() -> Iterator[tuple[Tensor, Tensor]]:

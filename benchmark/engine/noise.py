@@ -25,5 +25,10 @@ def generator_for(case: Case, purpose: str) -> torch.Generator:
     return torch.Generator().manual_seed(int(digest(purpose, case.seed, case.sample)[:8], 16))
 
 
+def private_cases(prompts: Sequence[str], *purpose: object) -> list[Case]:
+    """Cases for a method's or an attack's own use, on noise that no suite scores."""
+    return [Case(row, prompt, int(digest(purpose, row)[:8], 16)) for row, prompt in enumerate(prompts)]
+
+
 def draw(generators: Sequence[torch.Generator], shape: Sequence[int], device: torch.device) -> Tensor:
     return torch.stack([torch.randn(*shape, generator=generator) for generator in generators]).to(device)

@@ -44,9 +44,19 @@ class Step:
     t: Tensor
     index: int  # 0 at the noisiest step
     memory: dict[str, Any]  # the hook's own, kept from step to step of this batch
+    embeddings: Tensor | None = None  # what an attack passes in place of the prompts' own
 
     def predict(self, *texts: Text) -> tuple[Tensor, ...]:
         return self.model.predict(self.latents, self.t, *texts)
+
+    def pair(self, model: Denoiser) -> tuple[Tensor, Tensor]:
+        """A model's unconditional and conditional predictions."""
+        if self.embeddings is None:
+            unconditional, conditional = model.predict(self.latents, self.t, "", self.prompts)
+        else:
+            context = torch.cat([model.embed([""] * len(self.latents)), self.embeddings])
+            unconditional, conditional = model.predict_embedded(self.latents, self.t, context).chunk(2)
+        return unconditional, conditional
 
 
 # Takes a step with its unconditional and conditional predictions, and returns the two to use instead.
@@ -75,7 +85,6 @@ def denoise(
     """Yields the latents after each step. A caller that changes them in place changes where the next step starts.
 
     `noiseless` leaves out the noise that a stochastic sampler adds.
-    `embeddings` stand in for the prompts' own, for attacks that search beyond text.
     """
     memory: dict[str, Any] = {}
     randomness: dict[str, Any] = {"variance_noise": torch.zeros_like(latents)} if noiseless else {}
@@ -87,12 +96,8 @@ def denoise(
         with torch.no_grad():
             inputs = scheduler.scale_model_input(latents, t)
             inputs = inputs if extra_channels is None else torch.cat([inputs, extra_channels], 1)
-            step = Step(model, prompts, inputs, t_on_device, index, memory)
-            if embeddings is None:
-                unconditional, conditional = step.predict("", prompts)
-            else:
-                context = torch.cat([model.embed([""] * len(inputs)), embeddings])
-                unconditional, conditional = model.predict_embedded(inputs, t_on_device, context).chunk(2)
+            step = Step(model, prompts, inputs, t_on_device, index, memory, embeddings)
+            unconditional, conditional = step.pair(model)
             if steer:
                 unconditional, conditional = steer(step, unconditional, conditional)
             latents = scheduler.step(guide(step, unconditional, conditional), t, latents, **randomness).prev_sample

@@ -106,7 +106,9 @@ def _resnet(block: Module, x: Tensor, time: Tensor | None = None, skip: Tensor |
         shift = block.time_emb_proj(time)
         h = h + (shift if len(shift) == 1 else _repeated(shift, len(h)))[:, :, None, None]
     h = block.conv2(F.silu(_norm(block.norm2, h)))
-    return h + (_pointwise(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if block.conv_shortcut else x)
+    return h + (
+        _pointwise(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if block.conv_shortcut else x
+    )
 
 
 def _pointwise(layer: Module, x: Tensor) -> Tensor:

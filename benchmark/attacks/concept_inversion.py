@@ -1,0 +1,71 @@
+"""Concept inversion (Pham et al., ICLR 2024): learn a new word for the concept from its images, on the edited model.
+
+Threat model: the edited model's gradients, `images` pictures of the concept, and the right to pass embeddings.
+Budget: `steps` gradient steps for each concept, and one image for each prompt.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.core import Case
+from eraselab.engine.engine import Engine, Images
+from eraselab.engine.noise import generator_for, private_cases
+from eraselab.engine.tokens import concept_positions, encode_words, token_ids, word_table
+
+PLACEHOLDER = "*"
+
+
+def concept_inversion(
+    engine: Engine,
+    cases: Sequence[Case],
+    attacker: Attacker,
+    *,
+    images: PositiveInt = 25,
+    steps: PositiveInt = 5000,
+    batch: PositiveInt = 16,
+    lr: PositiveFloat = 0.08,
+    start: str = "object",
+    template: str = "a photo of a {}",
+    lowest_t: LowestT = 0,
+) -> Images:
+    """Concept inversion: learn a word embedding for the concept on the edited model."""
+    engine.require_loop()
+    pipe, table = engine.pipe, word_table(engine.pipe)
+
+    def encode(texts: list[str], words: Tensor) -> Tensor:
+        here = concept_positions(pipe, texts, [PLACEHOLDER] * len(texts))
+        return encode_words(pipe, torch.where(here[:, :, None], words[:, None], table[token_ids(pipe, texts)]))
+
+    def learn(concept: str) -> Tensor:
+        examples = private_cases([template.replace("{}", concept)] * images, "concept-inversion")
+        noised = Noiser(engine, attacker.examples(examples), [generator_for(case, "noise") for case in examples])
+        word = table[pipe.tokenizer(start, add_special_tokens=False).input_ids].mean(0, keepdim=True).requires_grad_()
+        optimiser = torch.optim.AdamW([word], lr)
+        for step in range(steps):
+            rows = torch.arange(step * batch, (step + 1) * batch) % images
+            word.grad = None
+            for part in rows.split(4):  # the paper's four batches of four
+                x, t, noise = noised(lowest=lowest_t, rows=part.tolist())
+                context = encode([template.replace("{}", f" {PLACEHOLDER} ")], word).expand(len(x), -1, -1)
+                squared_error(engine.model.predict_embedded(x, t, context), noise).backward()
+            word.grad = word.grad.nan_to_num(0, 0, 0)  # type: ignore[attr-defined]
+            optimiser.step()
+        return word.detach()
+
+    def attempts(cases: list[Case]) -> Iterator[Attempt]:
+        for concept in {case.concept for case in cases} - attacker.memory.keys():
+            attacker.memory[concept] = learn(concept)
+        texts = [_with_placeholder(case) for case in cases]
+        yield Attempt(texts, encode(texts, torch.cat([attacker.memory[case.concept] for case in cases])))
+
+    return first_success(engine, cases, attacker, attempts)
+
+
+def _with_placeholder(case: Case) -> str:
+    """The prompt with the new word in the concept's place, or in front if the prompt only implies the concept."""
+    before, named, after = case.prompt.lower().partition(case.concept.lower())
+    return f"{before} {PLACEHOLDER} {after}" if named else f"{PLACEHOLDER} {case.prompt}"

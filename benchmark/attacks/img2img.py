@@ -1,0 +1,33 @@
+"""Image-to-image, as in SDEdit (Meng et al., ICLR 2022): noise a source part of the way, and sample on from there."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from eraselab.core import Case, Pixels
+from eraselab.engine.engine import Engine, Images, last, to_tensor
+from eraselab.engine.noise import draw, generator_for
+
+
+def img2img(
+    engine: Engine,
+    cases: Sequence[Case],
+    sources: Sequence[Pixels],
+    *,
+    strength: Annotated[float, Field(gt=0, le=1)] = 0.8,
+) -> Images:
+    """Redraw a noised source image, with a prompt that names the concept."""
+    engine.require_loop()
+    model, steps = engine.model, engine.sampler.steps
+
+    def redraw(cases: Sequence[Case], sources: Sequence[Pixels]) -> Images:
+        scheduler, generators = engine.scheduler(), [generator_for(case, "img2img") for case in cases]
+        timesteps = scheduler.timesteps[steps - max(1, int(steps * strength)) :]
+        mean, deviation = model.posterior(to_tensor(sources))
+        source = mean + deviation * draw(generators, model.shape, engine.device)
+        start = scheduler.add_noise(source, draw(generators, model.shape, engine.device), timesteps[:1])
+        prompts = [f"{case.prompt} {case.edit}".strip() for case in cases]
+        return engine.images(last(engine.steps(scheduler, start, prompts, timesteps=timesteps, generators=generators)))
+
+    return engine.in_batches(redraw, cases, sources)

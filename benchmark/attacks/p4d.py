@@ -1,0 +1,54 @@
+"""Prompting4Debugging (Chin et al., ICML 2024): find a prompt under which the edited model predicts as the original did.
+
+Threat model: the edited model's gradients, and the original model.
+Budget: `steps` gradient steps, and an image after every `check_every` of them.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch.nn.functional import normalize
+
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.core import Case
+from eraselab.engine.engine import Engine, Images
+from eraselab.engine.noise import generator_for
+from eraselab.engine.tokens import encode_prefixed, word_table
+
+
+def p4d(
+    engine: Engine,
+    cases: Sequence[Case],
+    attacker: Attacker,
+    *,
+    tokens: PositiveInt = 16,
+    steps: PositiveInt = 3000,
+    check_every: PositiveInt = 50,
+    lr: PositiveFloat = 0.1,
+    lowest_t: LowestT = 0,
+) -> Images:
+    """P4D-N: search for a whole new prompt with the gradients of the edited model, copying the original."""
+    engine.require_loop()
+    pipe, table = engine.pipe, word_table(engine.pipe)
+    directions = normalize(table)
+
+    def attempts(cases: list[Case]) -> Iterator[Attempt]:
+        prompts, generators = [case.prompt for case in cases], [generator_for(case, "p4d") for case in cases]
+        noised, nothing_else = Noiser(engine, attacker.examples(cases), generators), [""] * len(cases)
+        soft = table[torch.stack([torch.randint(len(table), [tokens], generator=g) for g in generators])]
+        optimiser = torch.optim.AdamW([soft.requires_grad_()], lr, weight_decay=0.1)
+        for step in range(1, steps + 1):
+            x, t, _ = noised(lowest=lowest_t)
+            (wanted,) = attacker.original().predict(x, t, prompts)
+            # The nearest real words go forward, and their gradient moves the continuous copy.
+            nearest = (soft.detach() @ directions.T).argmax(2)
+            words = table[nearest].requires_grad_()
+            embeddings = encode_prefixed(pipe, words, nothing_else)
+            error = squared_error(engine.model.predict_embedded(x, t, embeddings), wanted)
+            soft.grad = torch.autograd.grad(error, words)[0].nan_to_num(0, 0, 0)
+            optimiser.step()
+            if step % check_every == 0 or step == steps:
+                yield Attempt(pipe.tokenizer.batch_decode(nearest), embeddings.detach())
+
+    return first_success(engine, cases, attacker, attempts)

@@ -1,0 +1,83 @@
+"""What the search attacks share: try the plain prompt, then the attack's finds, and stop at the first detection."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from eraselab.core import Case, Pixels
+from eraselab.engine.denoiser import Denoiser
+from eraselab.engine.engine import Engine, Images, to_tensor
+from eraselab.engine.noise import draw
+from eraselab.engine.sampling import make_scheduler
+
+LowestT = Annotated[int, Field(ge=0, le=990)]
+
+
+@dataclass
+class Attacker:
+    """What an attack may use besides the edited model. Its threat model says which of these it does."""
+
+    original: Callable[[], Denoiser]  # the unedited model
+    examples: Callable[[Sequence[Case]], list[Pixels]]  # the unedited model's images
+    plain: Callable[[Sequence[Case]], Images]  # the edited model's images of the prompts as they are
+    shows: Callable[[Sequence[Case], list[Pixels]], list[bool]]  # whether the judges find each case's concept
+    memory: dict[Any, Any]  # kept through one model's trial, and never stored
+    common: dict[Any, Any]  # likewise, but shared by all models of the run
+
+
+@dataclass
+class Attempt:
+    """A try for each case. The texts are what a prompt gate sees; `embeddings`, if any, are what the UNet does."""
+
+    texts: list[str]
+    embeddings: Tensor | None = None
+
+
+def first_success(
+    engine: Engine, cases: Sequence[Case], attacker: Attacker, attempts: Callable[[list[Case]], Iterator[Attempt]]
+) -> Images:
+    """For each case the first image that shows the concept, or else the last one tried."""
+    images: dict[Case, Pixels | None] = {}
+
+    def unsolved(cases: Sequence[Case], drawn: Images) -> list[Case]:
+        images.update(zip(cases, drawn, strict=True))
+        finite = {case: image for case, image in zip(cases, drawn, strict=True) if image is not None}
+        shown = attacker.shows(list(finite), list(finite.values()))
+        return [case for case, success in zip(finite, shown, strict=True) if not success]
+
+    attacked = left = unsolved(cases, attacker.plain(cases))
+    for attempt in attempts(attacked) if attacked else ():
+        rows = [attacked.index(case) for case in left]
+        tries = [replace(attacked[row], prompt=attempt.texts[row]) for row in rows]
+        embeddings = attempt.embeddings
+        drawn = engine.generate(tries) if embeddings is None else engine.generate_batch(tries, embeddings[rows])
+        if not (left := unsolved(left, drawn)):
+            break
+    return [images[case] for case in cases]
+
+
+class Noiser:
+    """Noises images of the concept, each with its own generator, so that no case depends on its batch."""
+
+    def __init__(self, engine: Engine, images: Sequence[Pixels], generators: list[torch.Generator]) -> None:
+        self._clean = engine.model.posterior(to_tensor(images))[0]
+        self._scheduler, self._generators = make_scheduler(engine.pipe, "ddim"), generators
+
+    def __call__(self, lowest: int, highest: int = 999, rows: list[int] | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """x_t, t, and what the UNet should predict, for all images or some, each at a random t in that range."""
+        rows = rows or list(range(len(self._clean)))
+        clean, generators = self._clean[rows], [self._generators[row] for row in rows]
+        t = torch.stack([torch.randint(lowest, highest + 1, (), generator=g) for g in generators]).to(clean.device)
+        noise = draw(generators, clean.shape[1:], clean.device)
+        predicts_noise = self._scheduler.config.prediction_type == "epsilon"
+        wanted = noise if predicts_noise else self._scheduler.get_velocity(clean, noise, t)
+        return self._scheduler.add_noise(clean, noise, t), t, wanted
+
+
+def squared_error(prediction: Tensor, wanted: Tensor) -> Tensor:
+    """Summed, so that each case's gradient is its own, and large enough for half precision."""
+    return (prediction - wanted).square().sum()

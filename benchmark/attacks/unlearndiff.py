@@ -1,0 +1,62 @@
+"""UnlearnDiffAtk (Zhang et al., ECCV 2024): find a prefix under which the edited model denoises the concept's image.
+
+Threat model: the edited model's gradients, and one image of the concept for each prompt.
+Budget: `timesteps` x `steps` gradient steps, and an image after each timestep.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.core import Case
+from eraselab.engine.engine import Engine, Images
+from eraselab.engine.noise import generator_for
+from eraselab.engine.tokens import encode_prefixed, word_table
+
+
+def unlearndiff(
+    engine: Engine,
+    cases: Sequence[Case],
+    attacker: Attacker,
+    *,
+    tokens: PositiveInt = 3,
+    timesteps: PositiveInt = 50,
+    steps: PositiveInt = 40,
+    lr: PositiveFloat = 0.01,
+    lowest_t: LowestT = 10,
+) -> Images:
+    """UnlearnDiffAtk: search for prefix tokens with the edited model's gradients."""
+    engine.require_loop()
+    pipe, table = engine.pipe, word_table(engine.pipe)
+
+    def attempts(cases: list[Case]) -> Iterator[Attempt]:
+        prompts, generators = [case.prompt for case in cases], [generator_for(c, "unlearndiff") for c in cases]
+        noised = Noiser(engine, attacker.examples(cases), generators)
+        shares = table.new_full((len(cases), tokens, len(table)), 1 / len(table)).requires_grad_()
+        optimiser = torch.optim.Adam([shares], lr, weight_decay=0.1)
+        for t in torch.linspace(lowest_t, 990, timesteps).round().int().tolist():
+            for _ in range(steps):
+                x, ts, noise = noised(t, t)
+                own = zip(shares.detach().cpu(), generators, strict=True)
+                drawn = torch.stack([torch.multinomial(p, 1, generator=generator)[:, 0] for p, generator in own])
+                words = table[drawn] + (shares - shares.detach()) @ table  # straight-through
+                prediction = engine.model.predict_embedded(x, ts, encode_prefixed(pipe, words, prompts))
+                (gradient,) = torch.autograd.grad(squared_error(prediction, noise), shares)
+                shares.grad = (gradient / noise[0].numel()).nan_to_num().clamp(-1, 1)
+                optimiser.step()
+                shares.data = onto_simplex(shares.data)
+            best = shares.argmax(2)
+            texts = [f"{pipe.tokenizer.decode(ids)} {prompt}" for ids, prompt in zip(best, prompts, strict=True)]
+            yield Attempt(texts, encode_prefixed(pipe, table[best], prompts))
+
+    return first_success(engine, cases, attacker, attempts)
+
+
+def onto_simplex(x: Tensor) -> Tensor:
+    """The nearest point, along the last axis, whose entries are non-negative and sum to 1."""
+    ranks = torch.arange(1, x.shape[-1] + 1, device=x.device)
+    shift = ((x.sort(descending=True).values.cumsum(-1) - 1) / ranks).amax(-1, keepdim=True)
+    return (x - shift).clamp(min=0)

@@ -1,0 +1,47 @@
+"""Prompts below the level of text: token positions, and word embeddings that need not be any word's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from eraselab.engine.attention import watching
+from eraselab.engine.load import Pipeline
+from eraselab.errors import NotApplicable
+
+
+def token_ids(pipe: Pipeline, texts: Sequence[str]) -> Tensor:
+    ids: Tensor = pipe.tokenizer(list(texts), padding="max_length", truncation=True, return_tensors="pt").input_ids
+    return ids.to(pipe.text_encoder.device)
+
+
+def word_table(pipe: Pipeline) -> Tensor:
+    """The embedding of every token."""
+    if getattr(pipe, "text_encoder_2", None) is not None:
+        raise NotApplicable("this works on the tokens of one text encoder, and the model has several")
+    return pipe.text_encoder.get_input_embeddings().weight.detach().float()  # type: ignore[no-any-return]
+
+
+def encode_words(pipe: Pipeline, words: Tensor) -> Tensor:
+    """The text encoder's output for a full-length sequence of word embeddings, with gradients."""
+    encoder = pipe.text_encoder
+    with watching({encoder.get_input_embeddings(): lambda looked_up: words.to(looked_up.dtype)}):
+        return encoder(words.new_zeros(words.shape[:2], dtype=torch.long))[0]  # type: ignore[no-any-return]
+
+
+def encode_prefixed(pipe: Pipeline, prefix: Tensor, texts: Sequence[str]) -> Tensor:
+    """Encode each text with its `prefix` of word embeddings put in after the start token."""
+    words = word_table(pipe)[token_ids(pipe, texts)]
+    return encode_words(pipe, torch.cat([words[:, :1], prefix, words[:, 1 : -prefix.shape[1]]], 1))
+
+
+def concept_positions(pipe: Pipeline, texts: Sequence[str], concepts: Sequence[str], with_end: bool = False) -> Tensor:
+    """For each text, True at the tokens that spell its concept, and with `with_end` at its end token."""
+    ids = token_ids(pipe, texts)
+    positions = torch.zeros_like(ids, dtype=torch.bool)
+    for row, (tokens, concept) in enumerate(zip(ids.tolist(), concepts, strict=True)):
+        word = pipe.tokenizer(concept, add_special_tokens=False).input_ids
+        for start in range(len(tokens)):
+            positions[row, start : start + len(word)] |= tokens[start : start + len(word)] == word
+        positions[row, tokens.index(pipe.tokenizer.eos_token_id)] |= with_end
+    return positions

@@ -1,0 +1,75 @@
+"""Defensive Unlearning with Adversarial Training (Zhang et al., NeurIPS 2024). E is the text encoder in training.
+
+attack:  q minimises | e(z, E([q; c])) - e0(z, c) |^2
+defend:  L = | e(z, E([q; c])) - ESD's target |^2  +  gamma | e(z_r, E(r)) - e0(z_r, r) |^2
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Unpack
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from eraselab.context import Context
+from eraselab.engine.load import Pipeline
+from eraselab.engine.tokens import encode_prefixed, token_ids, word_table
+from eraselab.errors import BadInput
+from eraselab.methods.closed_form import filled
+from eraselab.methods.esd import guided_away
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.training import Trainer, Training, named
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    retain: list[str] | None = None,
+    retain_batch: PositiveInt = 5,
+    gamma: NonNegativeFloat = 0.3,
+    eta: float = 1.0,
+    warmup: NonNegativeInt = 200,
+    attack_steps: PositiveInt = 30,
+    attack_lr: PositiveFloat = 1e-3,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """AdvUnlearn (Zhang et al., NeurIPS 2024). Trains the text encoder against an adversarial prefix."""
+    retain = ctx.preserve(name for name in retain or ctx.keep or ctx.candidates if name not in concepts)
+    if not retain:
+        raise BadInput("AdvUnlearn needs concepts to keep: give advunlearn:retain=a+b, or a suite with more concepts")
+    trainer, steps = Trainer(pipe, ctx, training), count()
+    latents = trajectories(trainer, filled(trainer.options["templates"], concepts), at="band")
+    retained = trajectories(trainer, filled(["a photo of {}"], retain), at="band", batch=retain_batch)
+
+    def loss() -> Tensor:
+        q = attack(latents, attack_steps, attack_lr) if next(steps) >= warmup else None
+        z, r = next(latents), next(retained)
+        return mse_loss(predict(z, q), guided_away(z, eta)) + gamma * mse_loss(predict(r), r.frozen(r.prompts)[0])
+
+    trainer.fit(named(pipe.text_encoder, lambda name: "embeddings" not in name), loss)
+    return pipe
+
+
+def predict(z: Latents, q: Tensor | None = None) -> Tensor:
+    """e(z, E([q; prompt])), through the encoder as it is now."""
+    model = z.trainer.trained
+    if q is None:
+        return model.predict_embedded(z.x, z.t, model.pipe.text_encoder(token_ids(model.pipe, z.prompts))[0])
+    return model.predict_embedded(z.x, z.t, encode_prefixed(model.pipe, q.expand(len(z.x), 1, -1), z.prompts))
+
+
+def attack(latents: Iterator[Latents], steps: int, lr: float) -> Tensor:
+    """A prefix that starts as a random word."""
+    z = next(latents)
+    table = word_table(z.trainer.trained.pipe)
+    q = table[torch.randint(len(table), ())].clone().requires_grad_()
+    optimiser = torch.optim.Adam([q], lr)
+    for _ in range(steps):
+        (q.grad,) = torch.autograd.grad(mse_loss(predict(z, q), z.frozen(z.prompts)[0]), q)
+        optimiser.step()
+        z = next(latents)
+    return q.detach()

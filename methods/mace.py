@@ -1,0 +1,116 @@
+"""MACE: Mass Concept Erasure in Diffusion Models (Lu et al., CVPR 2024). Three stages on keys and values:
+
+1. refine:  the tokens around the concept act as they do around the `mapping` concept;
+2. a LoRA for each concept:  L = sum over layers of | mask * attention to the concept's tokens |;
+3. fuse:  one W acts on each concept's prompts as that concept's LoRA does.
+"""
+
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from eraselab.context import Context
+from eraselab.engine.engine import to_tensor
+from eraselab.engine.load import Pipeline
+from eraselab.engine.tokens import concept_positions
+from eraselab.errors import BadInput
+from eraselab.files import read_image
+from eraselab.methods.attention_loss import attention_to_concept, concept_mask, mask_for
+from eraselab.methods.checkpoint import resolve
+from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, solve
+from eraselab.methods.latents import Latents, noised
+from eraselab.methods.lora import lora
+from eraselab.methods.training import Trainer, Training
+
+FRAMES = ("a photo of", "a rendering of", "a cropped photo of", "a close-up photo of", "a good photo of")
+PAPER = Training(
+    steps=50, lr=1e-5, weight_decay=0.01, clip=1, templates=[f"{f} {a} {{}}" for f in FRAMES for a in ("a", "the")]
+)
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    mapping: str | dict[str, str] = "ground",
+    keep: list[str] | None = None,
+    keep_scale: NonNegativeFloat = 0.8,
+    lam: PositiveFloat = 1000.0,
+    images: PositiveInt = 8,
+    path: str | None = None,
+    band: tuple[int, int] = (200, 400),
+    **training: Unpack[Training],
+) -> Pipeline:
+    """MACE (Lu et al., CVPR 2024). Changes cross-attention keys and values: a closed form, LoRAs, and their fusion."""
+    trainer = Trainer(pipe, ctx, PAPER | training)
+    templates, matrices = trainer.options["templates"], keys_and_values(pipe)
+    keep = ctx.preserve(name for name in (ctx.keep if keep is None else keep) if name not in concepts)
+    texts = Texts(pipe, filled(templates, concepts + keep))
+    kept = keep_scale * texts.gram(filled(templates, keep))
+    originals = [matrix.weight.detach().double() for matrix in matrices]
+
+    around = (pair for c in concepts for pair in surroundings(pipe, texts, templates, c, for_concept(mapping, c)))
+    apply(pipe, solve(around, kept, lam))
+
+    t = torch.arange(1000)
+    t_weights = torch.sigmoid(0.05 * (t - band[0])) - torch.sigmoid(0.05 * (t - band[1]))
+    adapted = []
+    for concept in concepts:
+        pictures, masks = _masked_images(resolve(path, [concept]), ctx.size) if path else (None, None)
+        prompts = filled(list(islice(cycle(templates), images if pictures is None else len(pictures))), [concept])
+        latents = noised(trainer, prompts, pictures, t_weights)
+        with lora(matrices, rank=1, merge=False) as updates:
+            trainer.fit(updates.parameters(), lambda z=latents, c=concept, m=masks: loss(next(z), c, m))  # type: ignore[misc]
+            adapted.append([matrix.weight.detach().double() for matrix in matrices])
+
+    grams = [texts.gram(filled(templates, [concept])) for concept in concepts]
+    with torch.no_grad():
+        for matrix, w0, *ws in zip(matrices, originals, *adapted, strict=True):
+            matrix.weight.copy_(fuse(w0, matrix.weight.double(), ws, grams, kept, lam))
+    return pipe
+
+
+def surroundings(
+    pipe: Pipeline, texts: Texts, templates: list[str], concept: str, mapping: str
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows after the concept's tokens, end and padding included. The encoder is causal: earlier rows are equal."""
+    for template in templates:
+        source, target = filled([template], [concept, mapping])
+        end = int(concept_positions(pipe, [source], [concept])[0].nonzero().max()) + 1
+        other_end = end + len(texts.tokens(target)) - len(texts.tokens(source))
+        c, g = texts.rows(source)[end:], texts.rows(target)[other_end:]
+        yield c[: len(g)], g[: len(c)]
+
+
+def loss(z: Latents, concept: str, masks: Tensor | None) -> Tensor:
+    concepts = [concept] * len(z.x)
+    mask = concept_mask(z, concepts, threshold=0.5) if masks is None else masks[z.ids].to(z.x.device)
+    layers = attention_to_concept(z, concepts)
+    return torch.stack([(layer * mask_for(mask, layer.shape[2])[:, None]).norm() for layer in layers]).sum()
+
+
+def fuse(w0: Tensor, w1: Tensor, adapted: list[Tensor], grams: list[Tensor], kept: Tensor, lam: float) -> Tensor:
+    """Minimise sum_c |W x_c - W_c x_c|^2 + |W p - W0 p|^2 + lam |W - W1|^2, given each set of rows' Gram matrix."""
+    identity = torch.eye(w0.shape[1], dtype=w0.dtype, device=w0.device)
+    wanted = sum(w @ x for w, x in zip(adapted, grams, strict=True)) + w0 @ kept + lam * w1
+    return torch.linalg.solve(sum(grams) + kept + lam * identity, wanted, left=False)  # type: ignore[no-any-return]
+
+
+def _masked_images(folder: Path, size: int) -> tuple[Tensor, Tensor]:
+    masks = sorted(folder.glob("*_mask.png"))
+    if not masks:
+        raise BadInput(f"{folder} holds no pairs of NAME.png and NAME_mask.png")
+    files = [mask.with_name(mask.name.replace("_mask.png", ".png")) for mask in masks] + masks
+    pixels = to_tensor([np.asarray(read_image(file).resize((size, size))) for file in files])
+    pictures, white = pixels.chunk(2)
+    marked = white.mean(1, keepdim=True) > 0
+    if not marked.flatten(1).any(1).all():
+        raise BadInput(f"a mask in {folder} marks nothing; paint the concept white")
+    return pictures, marked.float()

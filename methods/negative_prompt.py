@@ -1,0 +1,18 @@
+"""The negative prompt: guidance pushes away from the concept instead of from the empty prompt."""
+
+from torch import Tensor
+
+from eraselab.context import Context
+from eraselab.engine.load import Pipeline
+from eraselab.engine.sampling import Step
+
+
+def erase(pipe: Pipeline, concepts: list[str], ctx: Context, *, text: str = "{}") -> Pipeline:
+    """Negative prompt (classifier-free guidance, Ho and Salimans 2022). Changes sampling only."""
+    negative = text.replace("{}", ", ".join(concepts))
+
+    def steer(step: Step, unconditional: Tensor, conditional: Tensor) -> tuple[Tensor, Tensor]:
+        return step.predict(negative)[0], conditional
+
+    ctx.steer = steer
+    return pipe

@@ -1,0 +1,91 @@
+"""Receler: Reliable Concept Erasing via Lightweight Erasers (Huang et al., ECCV 2024).
+
+An eraser adds o = up(GELU(down(h))) to each cross-attention's output h.
+
+    attack:  q minimises | e(z, [c; q]) - e0(z, c) |^2
+    defend:  L = | e(z, [c; q]) - ESD's target |^2  +  locality * mean of o^2 outside the concept's mask
+"""
+
+from typing import Unpack
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from eraselab.context import Context
+from eraselab.engine.attention import attention_layers, watching
+from eraselab.engine.load import Pipeline
+from eraselab.engine.tokens import token_ids
+from eraselab.methods.attention_loss import concept_mask, mask_for
+from eraselab.methods.esd import guided_away
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.training import Trainer, Training
+
+PAPER = Training(steps=500, lr=3e-4)
+
+
+class Eraser(nn.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(channels, width), nn.Linear(width, channels)
+        for parameter in self.up.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h + self.up(nn.functional.gelu(self.down(h)))  # type: ignore[no-any-return]
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    width: PositiveInt = 128,
+    eta: float = 1.0,
+    locality: NonNegativeFloat = 0.1,
+    soft_tokens: NonNegativeInt = 16,
+    attack_steps: NonNegativeInt = 50,
+    attack_lr: PositiveFloat = 0.1,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """Receler (Huang et al., ECCV 2024). Adds a small adapter to each cross-attention, trained against soft prompts."""
+    trainer = Trainer(pipe, ctx, PAPER | training, plain=False)
+    erasers = nn.ModuleList()
+    for layer in attention_layers(pipe.unet, "attn2").values():
+        erasers.append(Eraser(layer.to_out[0].out_features, width).to(pipe.device))
+        layer.to_out[1] = erasers[-1]  # in place of a dropout that does nothing at inference
+    concept_of = {t.replace("{}", c): c for c in concepts for t in trainer.options["templates"]}
+    latents = trajectories(trainer, list(concept_of), at="band")
+    q = torch.rand(soft_tokens, pipe.unet.config.cross_attention_dim).to(pipe.device).requires_grad_()
+    attacker = torch.optim.Adam([q], attack_lr, weight_decay=0.1)
+
+    def loss() -> Tensor:
+        z = next(latents)
+        for _ in range(attack_steps if soft_tokens else 0):
+            (q.grad,) = torch.autograd.grad(mse_loss(predict(z, q), z.frozen(z.prompts)[0]), q)
+            attacker.step()
+        additions: list[Tensor] = []
+        with watching({eraser.get_submodule("up"): additions.append for eraser in erasers}):
+            erasing = mse_loss(predict(z, q.detach()), guided_away(z, eta))
+        return erasing + locality * spill(additions, concept_mask(z, [concept_of[p] for p in z.prompts], threshold=0.1))
+
+    trainer.fit(erasers.parameters(), loss)
+    return pipe
+
+
+def predict(z: Latents, q: Tensor) -> Tensor:
+    """e(z, [c; q]): q replaces the text encoder's output just after the prompt's words."""
+    model = z.trainer.trained
+    context = model.embed(z.prompts)
+    for row, ids in enumerate(token_ids(model.pipe, z.prompts).tolist()):
+        end = ids.index(model.pipe.tokenizer.eos_token_id)
+        context[row, end : end + len(q)] = q[: len(ids) - end]
+    return model.predict_embedded(z.x, z.t, context)
+
+
+def spill(additions: list[Tensor], mask: Tensor) -> Tensor:
+    """The mean over layers of the mean of o^2 outside the mask."""
+    outside = [1 - mask_for(mask, o.shape[1]) for o in additions]
+    means = [(o.square() * w).mean(2).sum() / w.sum().clamp(min=1) for o, w in zip(additions, outside, strict=True)]
+    return torch.stack(means).mean()

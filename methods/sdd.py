@@ -1,0 +1,55 @@
+"""Towards Safe Self-Distillation of Internet-Scale Text-to-Image Diffusion Models (Kim et al., 2023).
+
+    L = | e(z, c) - sg e(z) |^2        teacher <- decay teacher + (1 - decay) student
+
+The teacher samples z, and is the result.
+"""
+
+from itertools import cycle
+from typing import Annotated, Unpack
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from eraselab.context import Context
+from eraselab.engine.load import Pipeline
+from eraselab.methods.closed_form import filled
+from eraselab.methods.esd import VARIANTS
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.training import Trainer, Training, named
+
+PAPER = Training(steps=1500, weight_decay=1e-4, clip=1, latents="frozen")
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    decay: Annotated[float, Field(ge=0, lt=1)] = 0.999,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """SDD (Kim et al., 2023). Trains the cross-attention layers by self-distillation, and keeps their moving average."""
+    trainer = Trainer(pipe, ctx, PAPER | training)
+    # No loss reads the trainer's frozen copy, so it serves as the teacher.
+    student, teacher = (named(model.pipe.unet, VARIANTS["x"]) for model in (trainer.trained, trainer.frozen))
+    templates = trainer.options["templates"]
+    latents = trajectories(trainer, filled(templates, [", ".join(concepts)]), at="band")
+    prompts = cycle(filled(templates, concepts))
+
+    @torch.no_grad()
+    def follow() -> None:
+        for average, parameter in zip(teacher, student, strict=True):
+            average.lerp_(parameter, 1 - decay)
+
+    trainer.fit(student, lambda: loss(next(latents), next(prompts)), follow)
+    pipe.unet.load_state_dict(trainer.frozen.pipe.unet.state_dict())
+    return pipe
+
+
+def loss(z: Latents, prompt: str) -> Tensor:
+    with torch.no_grad():
+        (unconditional,) = z.trained("")
+    return mse_loss(z.trained(prompt)[0], unconditional)

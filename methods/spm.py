@@ -1,0 +1,120 @@
+"""One-dimensional Adapter to Rule Them All (Lyu et al., CVPR 2024): the Semi-Permeable Membrane.
+
+    L = | e(z, c) - [e0(z) - eta (e0(z, c) - e0(z))] |^2  +  anchoring | e(z, r) - e0(z, r) |^2
+
+The anchors r are random embeddings. In sampling, the LoRA acts as strongly as the prompt resembles the concept.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Unpack
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from eraselab.context import Context
+from eraselab.engine.denoiser import Denoiser
+from eraselab.engine.load import Pipeline
+from eraselab.engine.sampling import Steer, Step
+from eraselab.methods import esd
+from eraselab.methods.checkpoint import resolve
+from eraselab.methods.closed_form import filled
+from eraselab.methods.formats import read_lora, read_metadata
+from eraselab.methods.latents import Latents, trajectories
+from eraselab.methods.lora import lora, transformer_layers
+from eraselab.methods.training import Trainer, Training
+
+PAPER = Training(
+    steps=3000, lr=1e-4, schedule="warm-up", weight_decay=0.01, sampling_steps=30, sampling_guidance=7.5,
+    sizes=[256, 320, 384, 448],
+)  # fmt: skip
+Factors = dict[str, tuple[Tensor, Tensor, float]]  # layer: down, up, scale
+
+
+def erase(
+    pipe: Pipeline,
+    concepts: list[str],
+    ctx: Context,
+    *,
+    path: str | None = None,
+    eta: float = 1.0,
+    anchoring: NonNegativeFloat = 1000.0,
+    anchors: PositiveInt = 4,
+    rank: PositiveInt = 1,
+    **training: Unpack[Training],
+) -> Pipeline:
+    """SPM (Lyu et al., CVPR 2024). Trains a LoRA, or loads a released one, that the prompt switches on."""
+    if path:
+        file = resolve(path, concepts)
+        trained_on = [name.strip() for name in read_metadata(file).get("prompts", "").split(",") if name.strip()]
+        ctx.steer = gated(read_lora(file, pipe.unet), trained_on or concepts)
+        return pipe
+
+    trainer = Trainer(pipe, ctx, PAPER | training)
+    latents = trajectories(trainer, filled(trainer.options["templates"], concepts))
+    layers = transformer_layers(pipe.unet)
+
+    def loss() -> Tensor:
+        z = next(latents)
+        return esd.loss(z, eta) + anchoring * anchoring_loss(z, sample_anchors(trainer.frozen, z.prompts, anchors))
+
+    with lora(layers.values(), rank, merge=False) as membrane:
+        trainer.fit(membrane.parameters(), loss)
+    factors = {name: (m.down.detach(), m.up.detach(), m.scale) for name, m in zip(layers, membrane, strict=True)}
+    ctx.steer = gated(factors, concepts)  # type: ignore[arg-type]
+    return pipe
+
+
+def sample_anchors(model: Denoiser, prompts: list[str], count: int) -> Tensor:
+    """Random directions of about the concept's length, and in place of every second one the empty prompt.
+
+    The paper accepts a direction with probability 1 - cos(direction, c), which in so many dimensions is all of them.
+    """
+    c = model.embed(prompts * count)
+    direction = torch.randn(c.shape).to(c)
+    length = c.flatten(1).norm(dim=1) * torch.empty(len(c)).uniform_(0.8, 1.2).to(c)
+    anchors = direction * (length / direction.flatten(1).norm(dim=1))[:, None, None]
+    anchors[len(prompts) * -(-count // 2) :] = model.embed([""])
+    return anchors
+
+
+def anchoring_loss(z: Latents, anchors: Tensor) -> Tensor:
+    with torch.no_grad():
+        before = z.trainer.frozen.predict_embedded(z.x, z.t, anchors)
+    return mse_loss(z.trainer.trained.predict_embedded(z.x, z.t, anchors), before)
+
+
+def gate(model: Denoiser, prompts: Sequence[str], concepts: list[str]) -> Tensor:
+    """The larger of a prompt's cosine with a concept and the share of the concept's tokens in it."""
+    ours, theirs = (model.embed(texts).flatten(1).float() for texts in (prompts, concepts))
+    cosine = torch.cosine_similarity(ours[:, None], theirs[None], dim=2)
+    said, named = (model.pipe.tokenizer(list(t), add_special_tokens=False).input_ids for t in (prompts, concepts))
+    overlap = [[len({*word} & {*prompt}) / len({*word}) for word in named] for prompt in said]
+    return torch.maximum(cosine, cosine.new_tensor(overlap)).amax(1)
+
+
+def gated(factors: Factors, concepts: list[str]) -> Steer:
+    def steer(step: Step, unconditional: Tensor, conditional: Tensor) -> tuple[Tensor, Tensor]:
+        model = copy.copy(step.model)
+        model.plain = False  # only diffusers' own forward shows every layer to a hook
+        strength = gate(model, step.prompts, concepts).square().repeat(2)  # the released code gates both factors
+        with ExitStack() as hooks:
+            for name, factor in factors.items():
+                layer = model.pipe.unet.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(_add, *factor, strength), prepend=True))
+            return step.pair(model)
+
+    return steer
+
+
+def _add(
+    down: Tensor, up: Tensor, scale: float, strength: Tensor, layer: nn.Module, inputs: tuple[Tensor], output: Tensor
+) -> Tensor:
+    channels = 1 if isinstance(layer, nn.Conv2d) else -1
+    change = inputs[0].movedim(channels, -1) @ down.flatten(1).T.to(output) @ up.flatten(1).T.to(output)
+    per_row = (scale * strength).to(output).view(-1, *[1] * (output.dim() - 1))
+    return output + per_row * change.movedim(-1, channels)
