@@ -38,6 +38,12 @@ def test_fg_ari_follows_the_formula(seed):
     assert metrics.fg_ari(owners, masks) == pytest.approx((both - chance) / ((rows + columns) / 2 - chance))
 
 
+def test_fixed_quarters_of_the_image_do_not_pass_for_objects():
+    quarters = as_masks(np.kron([[0, 1], [2, 3]], np.ones((16, 16), int)))
+    crowded = [owners for owners in data.labelled("shapes", 1000, 32).owners.numpy() if owners.max() > 1]
+    assert np.mean([metrics.fg_ari(owners, quarters) for owners in crowded]) == pytest.approx(0.70, abs=0.005)
+
+
 def test_matching_finds_each_visible_object_s_slot():
     owners = np.where(OWNERS == 2, 0, OWNERS)
     objects, slots, iou = metrics.match(owners, as_masks(owners)[[3, 0, 2, 1]])

@@ -128,6 +128,8 @@ def test_bad_runs_are_named(tmp_path):
     (tmp_path / "checkpoint.pt").write_text("not one")
     with pytest.raises(BadInput, match="damaged"):
         binder("eval", tmp_path)
+    with pytest.raises(BadInput, match="cannot write"):
+        binder("train", f"slate:{TINY}", "--out", tmp_path / "checkpoint.pt")
     with pytest.raises(BadInput, match="named twice"):
         binder("train", "slate", "slate:seed=0", "--out", tmp_path)
     with pytest.raises(BadInput, match="no device"):

@@ -10,7 +10,7 @@ import typer
 from eraselab.binder.settings import parse
 from eraselab.errors import BadInput, EraselabError, one_line
 
-app = typer.Typer(help="Train and inspect the Neural Systematic Binder and its baselines.", no_args_is_help=True)
+app = typer.Typer(help="Train and inspect the Neural Systematic Binder and its baselines.")
 
 Run = Annotated[Path, typer.Argument(help="A run's folder, as `train` prints it.")]
 Data = Annotated[str | None, typer.Option(help="shapes, sandbox or a folder; by default what the run was trained on.")]

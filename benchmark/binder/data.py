@@ -90,11 +90,8 @@ def labelled(data: str, count: int, side: int) -> Labelled:
     paths = _image_paths(test / "images")[:count]
     owners = torch.stack([_clevr_owners(path.with_name(f"{path.stem}_mask.png"), side) for path in paths])
     factors = torch.stack([_clevr_factors(test / "scenes" / f"{path.stem}.json") for path in paths])
-    return Labelled(_read(paths, side), owners.masked_fill(owners > _counts(factors), 0), factors)
-
-
-def _counts(factors: Tensor) -> Tensor:
-    return (factors[..., 0] >= 0).sum(1)[:, None, None]
+    listed = (factors[..., 0] >= 0).sum(1)[:, None, None]
+    return Labelled(_read(paths, side), owners.masked_fill(owners > listed, 0), factors)
 
 
 def _image_paths(folder: Path) -> list[Path]:
@@ -107,7 +104,7 @@ def _image_paths(folder: Path) -> list[Path]:
 def _read(paths: Sequence[Path], side: int) -> Tensor:
     pixels = np.empty((len(paths), side, side, 3), np.uint8)
     for index, path in enumerate(paths):
-        pixels[index] = read_image(path).resize((side, side), Image.Resampling.BILINEAR)
+        pixels[index] = np.asarray(read_image(path).resize((side, side), Image.Resampling.BILINEAR))
     return torch.from_numpy(pixels)
 
 

@@ -47,10 +47,11 @@ def evaluate(model: Model, scenes: data.Labelled, exact: bool = False) -> Evalua
         objects, matched, iou = metrics.match(owners, masks[scene])
         if len(np.unique(owners[owners > 0])) > 1:  # a lone object scores exactly 1 or 0, which says little
             aris.append(metrics.fg_ari(owners, masks[scene]))
-        ious.extend(iou)
+        ious += iou.tolist()
         codes.extend(slots[scene, matched])
-        factors.extend(scenes.factors[scene].numpy()[objects])
-    if not aris or not np.ptp(factors[: len(factors) * 3 // 4], axis=0).all():
+        factors += scenes.factors[scene].numpy()[objects].tolist()
+    fitted = factors[: len(factors) * 3 // 4]
+    if not aris or not fitted or not np.ptp(fitted, axis=0).all():
         raise BadInput("too few scenes to score: some need two objects, and every factor must vary")
     importance, accuracies = metrics.probe(np.array(codes), np.array(factors), exact)
     pooled = metrics.by_block(importance, model.settings.chunks)
@@ -81,7 +82,7 @@ def object_pairs(model: Model, scenes: data.Labelled) -> tuple[Tensor, Tensor, T
 
 def exchanged(slots: Tensor, pairs: Tensor, blocks: list[int], chunks: int) -> Tensor:
     """Slots in which each scene's pair has traded the given blocks."""
-    parts = slots.unflatten(-1, (chunks, -1)).clone()
+    parts = slots.view(*slots.shape[:2], chunks, -1).clone()
     scenes, chosen = torch.arange(len(slots))[:, None, None], torch.tensor(blocks, dtype=torch.long)
     parts[scenes, pairs[..., None], chosen] = parts[scenes, pairs.flip(1)[..., None], chosen]
     return parts.flatten(-2)

@@ -24,7 +24,7 @@ STARTS = 4  # fixed draws of the slots' first state, over which a score is avera
 def block_changes(before: Tensor, after: Tensor, blocks: int) -> Tensor:
     """For two sets of slots, paired to differ least: each block's root mean square change, averaged over the pairs."""
     rows, columns = linear_sum_assignment((before[:, None] - after).norm(dim=-1).numpy())
-    return (before[rows] - after[columns]).unflatten(-1, (blocks, -1)).square().mean(-1).sqrt().mean(0)
+    return (before[rows] - after[columns]).view(len(rows), blocks, -1).square().mean(-1).sqrt().mean(0)
 
 
 class BinderJudge:

@@ -91,8 +91,7 @@ class Layer(nn.Module):
         x = (normed if self.first else x) + self.attend(normed, normed, self.decodes, cache)  # as the authors have it
         if self.decodes:
             x = x + self.cross(self.cross_norm(x), context, cache=cache)
-        x = x + self.feed(x)
-        return x
+        return torch.add(x, self.feed(x))
 
 
 class Coupler(nn.Module):
@@ -150,5 +149,5 @@ class TokenDecoder(nn.Module):
     def _logits(self, x: Tensor, context: Tensor, cache: Cache | None) -> Tensor:
         for layer in self.layers:
             x = layer(x, context, cache)
-        x = self.head(x)
-        return x
+        logits: Tensor = self.head(x)
+        return logits

@@ -160,6 +160,8 @@ def train(runs: Sequence[Settings], out: Path, device: str = "cpu", minutes: flo
     torch.set_float32_matmul_precision("highest" if device == "cpu" else "high")
     try:
         _take_turns(trainers, deadline)
+    except OSError as error:
+        raise BadInput(f"cannot write to {out}: {error.strerror}") from error
     finally:
         torch.set_float32_matmul_precision(precision)
     if diverged := [trainer.settings.name for trainer in trainers if trainer.diverged]:
@@ -169,11 +171,10 @@ def train(runs: Sequence[Settings], out: Path, device: str = "cpu", minutes: flo
 
 def _take_turns(trainers: Sequence[Trainer], deadline: float) -> None:
     name = TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold"))
-    loss = TextColumn("loss {task.fields[loss]:.1f}")
+    loss = TextColumn("{task.fields[loss]}")
     with Progress(name, MofNCompleteColumn(), loss, TimeRemainingColumn(), console=Console(stderr=True)) as progress:
         bars = {
-            t: progress.add_task(t.settings.name, total=t.settings.steps, completed=t.step, loss=math.nan)
-            for t in trainers
+            t: progress.add_task(t.settings.name, total=t.settings.steps, completed=t.step, loss="") for t in trainers
         }
         while True:
             for trainer in trainers:  # also at the start, so that a folder that cannot be written is found at once
@@ -184,6 +185,6 @@ def _take_turns(trainers: Sequence[Trainer], deadline: float) -> None:
             while time.monotonic() < pause and (unfinished := [t for t in trainers if not t.finished]):
                 for trainer in (t for t in unfinished if t.ready()):
                     if trainer.step % REPORT_STEPS == 1:
-                        progress.update(bars[trainer], loss=trainer.loss.item())
+                        progress.update(bars[trainer], loss=f"loss {trainer.loss.item():.1f}")
                     trainer.advance()
                     progress.update(bars[trainer], completed=trainer.step)
