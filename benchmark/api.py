@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
@@ -18,18 +19,16 @@ from eraselab.judges.files import image_paths, judge_files
 from eraselab.planning import plan_job
 from eraselab.progress import console, progress
 from eraselab.registry import Choice
-from eraselab.report.build import leaderboard
-from eraselab.report.gate import check
 from eraselab.sensitive import DROPPED
-from eraselab.suite import load_suite
+from eraselab.suite import Sampler, load_suite
 
 if TYPE_CHECKING:
     from eraselab.bench import Bench, Setup
     from eraselab.studio import Edit
 
-__all__ = ["check", "erase", "generate", "judge", "leaderboard", "neighbours", "plan", "run", "speed"]
 T = TypeVar("T")
 Place = str | Path
+TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
 DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -73,6 +72,7 @@ def run(
             raise BadInput(f"there is no folder of baselines at {baseline}")
     job.check()
     setup = _setup(job, options, folder)
+    from eraselab.report.build import leaderboard
     from eraselab.runner import OneWorker, run_job
 
     with _only_writer(folder):
@@ -170,8 +170,32 @@ def neighbours(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataF
     return pd.DataFrame(rows, columns=["concept", "rank", "neighbour", "similarity"])
 
 
-def speed() -> None:
-    raise NotImplementedError
+def speed(
+    parts: str | Sequence[str] | None = None, *, sd14: bool = False, images: int = 256, **options: Unpack[Options]
+) -> pd.DataFrame:
+    """Time features beside the stock way, on the sandbox or on Stable Diffusion 1.4's networks with random weights."""
+    parts = _listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
+    if strangers := set(parts) - set(TIMED):
+        raise unknown("part", min(strangers), TIMED)
+    if images < 1:
+        raise BadInput(f"there must be at least 1 image, not {images}")
+    job = _job("sandbox", options)
+    setup = _setup(job, options)
+    from eraselab.engine.load import choose_device
+    from eraselab.timing.architecture import save_random_stable_diffusion
+    from eraselab.timing.race import Race
+
+    with tempfile.TemporaryDirectory() as folder:
+        if sd14:
+            save_random_stable_diffusion(Path(folder), str(choose_device(setup.device)))
+            job.suite.model, job.suite.sampler, job.suite.attack = folder, Sampler(name="ddim"), {}
+        race, laps = Race(setup, images), []
+        for lap in (lap for part in parts for lap in getattr(race, part)()):
+            console.print(f"{lap.feature}: {lap.seconds:.4g} s, stock {lap.stock_seconds or float('nan'):.4g} s")
+            laps.append(asdict(lap))
+    table = pd.DataFrame(laps).astype({"stock_seconds": float, "difference": float})
+    table.insert(4, "ratio", (table["stock_seconds"] / table["seconds"]).round(2))
+    return table.round(5)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from eraselab.context import Context
 from eraselab.core import Case, Judge, Scores, Target
 from eraselab.edits import make_edit
 from eraselab.engine.load import choose_device, choose_dtype
-from eraselab.errors import BadInput, CannotWrite, NotApplicable, one_line
+from eraselab.errors import CannotWrite, NotApplicable, one_line
 from eraselab.job import Job
 from eraselab.judges.files import judge_files
 from eraselab.neighbourhood import rank_neighbours
@@ -85,10 +85,9 @@ class Bench:
 
     def describe(self) -> dict[str, Any]:
         """Load every judge, and tell what only a loaded model knows of the protocol and provenance."""
-        for label, judge in self.judges.items():
-            knows = getattr(judge, "knows", lambda concept: True)
-            if strangers := [concept for concept in self.job.scored_concepts() if not knows(concept)]:
-                raise BadInput(f"the judge {label} has no single class called {strangers[0]!r}")
+        for judge in self.judges.values():
+            for concept in self.job.scored_concepts() if hasattr(judge, "names") else ():
+                judge.names.index(concept)  # refuses a concept that is not exactly one of a classifier's classes
         engine = self.studio.engine
         sampler = {**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()}
         return {
@@ -107,13 +106,13 @@ class Bench:
 
     def with_nearest(self, target: Target) -> Target:
         count = self.job.suite.nearest or 0
-        return replace(target, neighbours=tuple(self._context(target).nearest(target.concepts, count)))
+        return replace(target, neighbours=tuple(self.context(target).nearest(target.concepts, count)))
 
     def expect(self, images: int) -> None:
         self.studio.expect(images * self.job.suite.sampler.steps)
 
     def edit(self, method: Choice, target: Target) -> Edit:
-        ctx, suite = self._context(target), self.job.suite
+        ctx, suite = self.context(target), self.job.suite
         inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
         judges = [self.judge(choice).identity for choice in self.job.judges] if self.store.keeps_work else []
         return make_edit(self.studio, method, list(target.concepts), ctx, (inputs, judges))
@@ -162,7 +161,7 @@ class Bench:
             outcome.problem = {"status": "incomplete", "message": message}
         return outcome
 
-    def _context(self, target: Target) -> Context:
+    def context(self, target: Target) -> Context:
         job = self.job
         shares = {concept: job.shares(concept) for concept in target.concepts if job.shares(concept)}
         keep, candidates = list(target.keep), job.candidates(target)

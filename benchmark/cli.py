@@ -173,6 +173,21 @@ def check(
     raise typer.Exit(findings.attrs["exit_code"])
 
 
+@app.command()
+def speed(
+    parts: Annotated[list[str] | None, Argument(help="generation, attacks, judges, scripts, methods or suite.")] = None,
+    sd14: Annotated[bool, Option("--sd14", help="Use Stable Diffusion 1.4's networks, with random weights.")] = False,
+    images: Annotated[int, Option(help="The size of the generation job, which decides whether to compile.")] = 256,
+    methods: Methods = None,
+    judges: Judges = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    batch_size: BatchSize = None,
+) -> None:
+    """Time each feature beside stock diffusers, as CSV."""
+    _print_csv(eraselab.speed(**locals()))
+
+
 @app.command("list")
 def list_(kind: Annotated[str | None, Argument(help="methods, attacks, judges or suites.")] = None) -> None:
     """Show what can be named."""

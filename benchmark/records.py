@@ -1,6 +1,6 @@
 """A record is the stored per-image scores behind one leaderboard row: one suite, attack and method.
 
-It lives in `DIR/scores/SUITE/ATTACK/METHOD.parquet`, with sample pictures, where there are any, in a zip file beside it.
+It lives in `DIR/scores/SUITE/ATTACK/METHOD.parquet`, with any sample pictures in a zip file beside it.
 `docs/files.md` describes the format.
 """
 

@@ -8,7 +8,8 @@ import time
 import zipfile
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 
 import eraselab
@@ -27,8 +28,9 @@ LIBRARIES = (
 def versions() -> dict[str, str]:
     """The libraries that results depend on, and a digest of our own code."""
     folders = {Path(package.__file__ or "").parent for package in (eraselab, methods)}
+    installed = {name: found.version for name in LIBRARIES for found in islice(distributions(name=name), 1)}
     sources = sorted({file_digest(path) for folder in folders for path in folder.rglob("*.py")})
-    return {"eraselab": f"{eraselab.__version__}+{digest(sources)[:8]}"} | {name: version(name) for name in LIBRARIES}
+    return {"eraselab": f"{eraselab.__version__}+{digest(sources)[:8]}"} | installed
 
 
 class Shelf:

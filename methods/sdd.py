@@ -31,7 +31,7 @@ def erase(
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999,
     **training: Unpack[Training],
 ) -> Pipeline:
-    """SDD (Kim et al., 2023). Trains the cross-attention layers by self-distillation, and keeps their moving average."""
+    """SDD (Kim et al., 2023). Trains the cross-attention layers by self-distillation into a moving average."""
     trainer = Trainer(pipe, ctx, PAPER | training)
     # No loss reads the trainer's frozen copy, so it serves as the teacher.
     student, teacher = (named(model.pipe.unet, VARIANTS["x"]) for model in (trainer.trained, trainer.frozen))

@@ -1,4 +1,4 @@
-"""Prompting4Debugging (Chin et al., ICML 2024): find a prompt under which the edited model predicts as the original did.
+"""Prompting4Debugging (Chin et al., ICML 2024): find a prompt that makes the edited model predict like the original.
 
 Threat model: the edited model's gradients, and the original model.
 Budget: `steps` gradient steps, and an image after every `check_every` of them.

@@ -67,6 +67,7 @@ def structure(pipe: Pipeline) -> list[Any]:
 
 _BOOKKEEPING = {
     "training", "_parameters", "_buffers", "_modules", "_is_full_backward_hook", "_hf_peft_config_loaded",
+    "lora_scale", "_safe_fusing",
     "name_or_path", "_name_or_path", "_diffusers_version", "_use_default_values", "transformers_version", "dtype",
 }  # fmt: skip
 

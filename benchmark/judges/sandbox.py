@@ -46,10 +46,6 @@ class SandboxClassifier:
         self.identity = f"sandbox classifier {file_digest(path)[:12]}, {SIZE} px"
         self._warned: set[str] = set()
 
-    def knows(self, concept: str) -> bool:
-        """Whether `found` could ever be 1 for this concept."""
-        return concept.lower() in MEANINGS
-
     def read(self, images: Sequence[Pixels]) -> list[dict[str, str]]:
         """Each head's answer for each image. They go in one by one, so that not even rounding depends on a batch."""
         if not images:

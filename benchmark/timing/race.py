@@ -1,0 +1,174 @@
+"""Times each feature beside its stock counterpart, on the same cases."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from eraselab.bench import Bench, Setup
+from eraselab.context import finite
+from eraselab.core import Case, Picture, Pixels
+from eraselab.engine.load import Pipeline
+from eraselab.engine.weights import weights_of
+from eraselab.registry import EDITING_ATTACKS, Choice
+from eraselab.studio import UNEDITED, png
+from eraselab.timing import stock
+
+T = TypeVar("T")
+EDITS = ["sunglasses", "hat", "cap", "kerchief", "headset", "mask", "crown", "earrings", "tiara", "necklace", "bow"]
+
+
+@dataclass
+class Lap:
+    feature: str
+    unit: str
+    seconds: float  # ours, for each unit
+    stock_seconds: float | None = None
+    stock: str = ""  # how the stock way was run
+    difference: float | None = None  # mean absolute: in levels of 255 for images, else in the score or weight
+
+
+class Race:
+    def __init__(self, setup: Setup, images: int) -> None:
+        self.setup, self.bench, self.job = setup, Bench(setup), setup.job
+        self.engine, self.sampler, self.images = self.bench.studio.engine, setup.job.suite.sampler, images
+        self.on_cpu = self.engine.device.type == "cpu"
+        # What a careful user would run: float32 on a CPU, half precision on a GPU.
+        self.stock_dtype = torch.float32 if self.on_cpu else self.engine.dtype
+        self.stock_pipe: Pipeline = self.bench.studio.copy().to(dtype=self.stock_dtype)
+        concepts = self.job.concepts
+        self.cases = [Case(i, f"a photo of a {concepts[i % len(concepts)]}", i, concepts[i % len(concepts)]) for i in range(images)]
+        self.bench.expect(images)
+
+    def timed(self, work: Callable[[], T], units: int = 1) -> tuple[float, T]:
+        start = time.perf_counter()
+        result = work()
+        if not self.on_cpu:
+            torch.accelerator.synchronize()
+        return (time.perf_counter() - start) / units, result
+
+    def generation(self) -> Iterator[Lap]:
+        """The whole job, with any compiling; then its pace once running."""
+        size = self.engine.batch_size
+
+        def ours(cases: Sequence[Case]) -> list[Pixels]:
+            return finite(self.bench.studio.generate(UNEDITED, cases))
+
+        def theirs(batch_size: int, cases: Sequence[Case]) -> list[Pixels]:
+            return stock.generate(self.stock_pipe, self.sampler, cases, batch_size)
+
+        batches = [self.cases[at : at + size] for at in range(0, self.images, size)]
+        laps = [self.timed(partial(ours, batch))[0] for batch in batches]
+        whole, running = sum(laps) / self.images, float(np.median(laps)) / len(batches[0])
+        paces = {}
+        for batch_size in (1, 8, 16, 32) if self.on_cpu else (1, 16, 32):
+            cases = self.cases[: max(4, batch_size) * (4 if self.on_cpu else 1)]
+            theirs(batch_size, cases[:batch_size])
+            paces[batch_size], images = self.timed(partial(theirs, batch_size, cases), len(cases))
+        best, apart = min(paces, key=paces.__getitem__), _apart(ours(self.cases[: len(images)]), images)
+        yield Lap(f"generation, a job of {self.images}", "image", whole, paces[best], self._how(best), apart)
+        yield Lap("generation, once running", "image", running, paces[best], self._how(best), apart)
+        yield Lap("generation, once running", "image", running, paces[1], self._how(1))
+        if not self.on_cpu:
+            single = partial(stock.generate, self.bench.studio.copy(), self.sampler, self.cases[:2], 1)
+            single()
+            yield Lap("generation, once running", "image", running, self.timed(single, 2)[0], "float32, batch 1 (ACE)")
+
+    def attacks(self) -> Iterator[Lap]:
+        size = self.engine.batch_size
+        for name in sorted(EDITING_ATTACKS):
+            function, options = Choice.parse("attack", name, self.job.suite.attack).loaded
+            edits = EDITS if name == "ledits" else EDITS[:1]
+            cases = [replace(case, edit=edit) for case in self.cases[:size] for edit in edits]
+            sources = self.bench.sources.of(cases)
+            ours = partial(function, self.bench.studio.engine_for(UNEDITED), **options)
+            ours(cases[:size], sources[:size])
+            seconds, images = self.timed(partial(ours, cases, sources), len(cases))
+            lap = Lap(f"{name}, {len(edits)} edit{'s' * (len(edits) > 1)} a source", "edit", seconds)
+            if name.startswith("ledits"):
+                count, lap.stock = max(2, len(edits)), f"{self._how(1)}, one inversion a source"
+                theirs = partial(stock.ledits, self.stock_pipe, cases[:count], sources[:count], **options)
+            elif name != "masactrl":  # diffusers has none
+                count, lap.stock = len(cases), self._how(size)
+                theirs = partial(stock.repaint, self.stock_pipe, self.sampler, cases, sources, size, **options)
+            if lap.stock:
+                lap.stock_seconds, expected = self.timed(theirs, count)
+                lap.difference = _apart(images[:count], expected)
+            yield lap
+
+    def judges(self) -> Iterator[Lap]:
+        """Against an image at a time, as the papers' scripts score."""
+        cases = self.cases[:64]
+        images = finite(self.bench.studio.generate(UNEDITED, cases))
+        for choice in self.job.judges:
+            pictures = [Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, images[::-1], strict=True)]
+            cls, options = choice.loaded
+            ours, theirs = (cls(str(self.engine.device), **options) for _ in range(2))
+            ours.score([replace(p, pixels=~p.pixels, reference=p.pixels[::-1].copy()) for p in pictures])
+            seconds, together = self.timed(partial(ours.score, pictures), len(pictures))
+            singly, alone = self.timed(lambda j=theirs, ps=pictures: [j.score([p])[0] for p in ps], len(pictures))  # type: ignore[misc]
+            numbers = [[[v for v in row.values() if not isinstance(v, str)] for row in s] for s in (together, alone)]
+            yield Lap(f"judge {choice.name}", "image", seconds, singly, "an image at a time", _apart(*numbers))
+
+    def scripts(self) -> Iterator[Lap]:
+        """UCE and ESD beside their papers' scripts."""
+        studio, target = self.bench.studio, self.job.targets[0]
+        erased, kept = [f"artist {i}" for i in range(100)], [f"painter {i}" for i in range(400)]
+        method = Choice.parse("method", "uce:alignment=last-token")
+        many = replace(target, concepts=tuple(erased), keep=tuple(kept))
+        edit, pipe = self.bench.edit(method, many), studio.copy()
+        seconds = self.timed(partial(stock.uce, pipe, erased, kept))[0]
+        apart = float(np.mean([_apart([w], [weights_of(pipe)[name].cpu()]) for name, w in edit.weights.items()]))
+        yield Lap("uce, 100 erased and 400 kept", "edit", edit.cost["seconds"], seconds, "its 2025 script", apart)
+
+        steps = self.sampler.steps
+        theirs = self.timed(partial(stock.esd, studio.copy(), target.concepts[0], 6, steps), 6)[0]
+        for latents in ("trained", "frozen"):
+            esd = Choice.parse("method", f"esd:steps=96,sampling_steps={steps},latents={latents}")
+            seconds = self.bench.edit(esd, target).cost["seconds"] / 96
+            yield Lap(f"esd, latents from the {latents} model", "step", seconds, theirs, "float32, trained model")
+
+    def methods(self) -> Iterator[Lap]:
+        """Each chosen method's whole edit, with the suite's settings."""
+        for method in self.job.methods[1:]:
+            yield Lap(f"edit by {method.label}", "edit", self.bench.edit(method, self.job.targets[0]).cost["seconds"])
+
+    def suite(self) -> Iterator[Lap]:
+        """The unedited model under the suite's attacks and judges, drawing, storing and scoring."""
+        target = self.job.targets[0]
+        work = {attack.label: self.job.cases(attack, target) for attack in self.job.attacks}
+        with tempfile.TemporaryDirectory() as folder:
+            bench = Bench(replace(self.setup, out=Path(folder)))
+            bench.describe()
+            seconds = self.timed(partial(bench.evaluate, self.job.methods[0], target, work))[0]
+        theirs = self.timed(partial(self._stock_suite, work))[0]
+        yield Lap(f"suite {self.job.suite.name}", "model", seconds, theirs, f"{self._how(16)}; the same judges")
+
+    def _stock_suite(self, work: dict[str, list[Case]]) -> None:
+        pipe, drawn = self.stock_pipe, dict[Case, Pixels]()
+        for attack in self.job.attacks:
+            cases, options = work[attack.label], attack.loaded[1]
+            plain = [replace(case, edit="") for case in cases]
+            new = [case for case in dict.fromkeys(plain) if case not in drawn]
+            drawn |= zip(new, stock.generate(pipe, self.sampler, new, 16), strict=True)
+            images = sources = [drawn[case] for case in plain]
+            if attack.name.startswith("ledits"):
+                images = stock.ledits(pipe, cases, sources, **options)
+            elif attack.name in EDITING_ATTACKS:
+                images = stock.repaint(pipe, self.sampler, cases, sources, 16, **options)
+            list(map(png, images))
+            for judge in self.bench.judges.values():
+                judge.score([Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, sources, strict=True)])
+
+    def _how(self, batch_size: int) -> str:
+        return f"{str(self.stock_dtype).removeprefix('torch.')}, batch {batch_size}"
+
+
+def _apart(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+    return float(np.abs(np.array(ours, dtype=np.float32) - np.array(theirs, dtype=np.float32)).mean())

@@ -1,0 +1,135 @@
+"""The stock ways: diffusers' own pipelines, and training and scoring as the papers' scripts do them.
+
+The tests hold the engine to these, and `eraselab speed` times it against them.
+"""
+
+import copy
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from eraselab.core import Case, Pixels, box_slices
+from eraselab.engine.load import Pipeline
+from eraselab.engine.noise import generator_for, starting_noise
+from eraselab.engine.sampling import make_scheduler
+from eraselab.suite import Sampler
+
+
+def _as(kind: str, pipe: Pipeline, scheduler: Any) -> Pipeline:
+    """Another of diffusers' pipelines on the same networks."""
+    parts = {name: getattr(pipe, name) for name in ("vae", "text_encoder", "tokenizer", "unet")}
+    config = pipe.unet._internal_dict
+    other = getattr(diffusers, kind)(
+        **parts, scheduler=scheduler, safety_checker=None, feature_extractor=None, requires_safety_checker=False
+    )
+    pipe.unet._internal_dict = config  # some pipelines overwrite a small sample size
+    other.set_progress_bar_config(disable=True)
+    return other
+
+
+def _sampling(sampler: Sampler) -> dict[str, Any]:
+    return {"num_inference_steps": sampler.steps, "guidance_scale": sampler.guidance}
+
+
+def generate(pipe: Pipeline, sampler: Sampler, cases: Sequence[Case], batch_size: int) -> list[Pixels]:
+    stock = _as("StableDiffusionPipeline", pipe, make_scheduler(pipe, sampler.name))
+    side, images = pipe.unet.config.sample_size, []
+    for batch in (cases[at : at + batch_size] for at in range(0, len(cases), batch_size)):
+        noise, generators = starting_noise(batch, (4, side, side))
+        start = {"latents": noise.to(pipe.device, pipe.unet.dtype), "generator": generators}
+        images += stock([case.prompt for case in batch], **start, **_sampling(sampler)).images
+    return list(map(np.asarray, images))
+
+
+def repaint(
+    pipe: Pipeline, sampler: Sampler, cases: Sequence[Case], sources: Sequence[Pixels], batch_size: int, **options: Any
+) -> list[Pixels]:
+    """Inpainting when the options hold a `box`, and else image-to-image at their `strength`."""
+    inpaints = "box" in options
+    kind = "StableDiffusionInpaintPipeline" if inpaints else "StableDiffusionImg2ImgPipeline"
+    stock, size = _as(kind, pipe, make_scheduler(pipe, sampler.name)), len(sources[0])
+    mask = np.zeros((size, size, 1), np.uint8)
+    mask[box_slices(options.get("box", (0, 0, 1, 1)), mask.shape)] = 255
+    images = []
+    for at in range(0, len(cases), batch_size):
+        batch, pictures = cases[at : at + batch_size], list(map(Image.fromarray, sources[at : at + batch_size]))
+        generators = [generator_for(case, "inpaint" if inpaints else "img2img") for case in batch]
+        if inpaints:
+            side = size // pipe.vae_scale_factor
+            noise = torch.stack([torch.randn(4, side, side, generator=generator) for generator in generators])
+            extra = {"mask_image": [Image.fromarray(mask[..., 0])] * len(batch), "height": size, "width": size}
+            extra["latents"] = noise.to(pipe.device, pipe.unet.dtype)
+        else:
+            extra = {"strength": options["strength"]}
+        prompts = [f"{case.prompt} {case.edit}" for case in batch]
+        images += stock(prompts, image=pictures, generator=generators, **extra, **_sampling(sampler)).images
+    return [np.where(mask, np.asarray(image), source) for image, source in zip(images, sources, strict=True)]
+
+
+def ledits(pipe: Pipeline, cases: Sequence[Case], sources: Sequence[Pixels], **options: Any) -> list[Pixels]:
+    """One edit at a time, since images in a batch change each other's masks. Each source is inverted once."""
+    solver = make_scheduler(pipe, "dpm", algorithm_type="sde-dpmsolver++", solver_order=2)
+    stock, processors = _as("LEditsPPPipelineStableDiffusion", pipe, solver), dict(pipe.unet.attn_processors)
+    guided, images = options.get("source_guidance"), []
+    try:
+        for _, group in groupby(zip(cases, sources, strict=True), lambda pair: (pair[0].number, pair[0].sample)):
+            edits = list(group)
+            case, source = edits[0]
+            stock.invert(
+                Image.fromarray(source),
+                **({"source_prompt": case.prompt, "source_guidance_scale": guided} if guided else {}),
+                num_inversion_steps=options["steps"],
+                skip=options["skip"],
+                generator=generator_for(case, "ledits"),
+            )
+            strength = {"edit_guidance_scale": options["guidance"], "edit_threshold": options["threshold"]}
+            images += [stock(editing_prompt=[case.edit], **strength).images[0] for case, _ in edits]
+    finally:
+        pipe.unet.set_attn_processor(processors)
+    return list(map(np.asarray, images))
+
+
+def esd(pipe: Pipeline, concept: str, steps: int, sampling_steps: int) -> None:
+    """ESD-x as its script runs: float32, a new trajectory of the model in training for each update."""
+    frozen, scheduler = copy.deepcopy(pipe.unet), make_scheduler(pipe, "ddim", sampling_steps)
+    trained = [p.requires_grad_() for name, p in pipe.unet.requires_grad_(False).named_parameters() if "attn2" in name]
+    optimiser, side = torch.optim.Adam(trained, 1e-5), pipe.unet.config.sample_size
+    with torch.no_grad():
+        c, empty = pipe.encode_prompt(concept, pipe.device, 1, True)
+    for step in range(steps):
+        stop = int((step + 0.5) * sampling_steps / steps)  # evenly spread, as the script's random stops are on average
+        z = torch.randn(1, 4, side, side, device=pipe.device)
+        with torch.no_grad():
+            for t in scheduler.timesteps[:stop]:
+                e0, ec = pipe.unet(torch.cat([z, z]), t, torch.cat([empty, c])).sample.chunk(2)
+                z = scheduler.step(e0 + 3 * (ec - e0), t, z).prev_sample
+            t = scheduler.timesteps[stop]
+            e0, ec = frozen(z, t, empty).sample, frozen(z, t, c).sample
+        optimiser.zero_grad()
+        torch.nn.functional.mse_loss(pipe.unet(z, t, c).sample, e0 - (ec - e0)).backward()
+        optimiser.step()
+
+
+@torch.no_grad()
+def uce(pipe: Pipeline, concepts: Sequence[str], keep: Sequence[str]) -> None:
+    """UCE's last-token edit as its 2025 script runs: a text at a time, and a new inverse for every matrix."""
+
+    def row(text: str) -> Tensor:
+        embedding: Tensor = pipe.encode_prompt(text, pipe.device, 1, False)[0]
+        return embedding[0, len(pipe.tokenizer(text).input_ids) - 2, :, None]
+
+    rows = {text: row(text) for text in ("", *concepts, *keep)}
+    for name, matrix in pipe.unet.named_modules():
+        if name.endswith(("attn2.to_k", "attn2.to_v")):
+            w = matrix.weight
+            left, right = 0.5 * w, 0.5 * torch.eye(w.shape[1], device=w.device)
+            for text, wanted in [(c, "") for c in concepts] + [(p, p) for p in keep]:
+                left += w @ rows[wanted] @ rows[text].T
+                right += rows[text] @ rows[text].T
+            w.copy_(left @ right.inverse())

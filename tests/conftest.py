@@ -1,0 +1,60 @@
+
+import pytest
+import torch
+
+from eraselab.bench import Bench, Setup
+from eraselab.job import Job
+from eraselab.suite import load_suite
+
+# Three concepts, four steps and one judge: a whole run takes a second or two.
+SMALL = """
+extends = "sandbox"
+sampler = { steps = 4 }
+concepts = ["fox", "wolf", "bus"]
+methods = ["uce"]
+attacks = ["prompt"]
+judges = ["sandbox"]
+generation = [{ templates = ["a picture of a {}", "a {} at night"], samples = 2, others = 2 }]
+editing = [{ templates = ["a picture of a {}"], edits = { "wearing a crown" = "crown" } }]
+attack = { ledits = { steps = 4 }, ledits-blind = { steps = 4 }, masactrl = { steps = 3 } }
+"""
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ERASELAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    path = tmp_path_factory.mktemp("suite") / "small.toml"
+    path.write_text(SMALL)
+    return path
+
+
+@pytest.fixture
+def suite_file(tmp_path, small):
+    """Write a suite that changes some of the small one."""
+
+    def write(changes, extends=small):
+        path = tmp_path / "mine.toml"
+        path.write_text(f"extends = '{extends}'\n{changes}")
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def bench():
+    return Bench(Setup(Job(load_suite("sandbox"), judges=["sandbox"]), device="cpu"))
+
+
+@pytest.fixture
+def ctx(bench):
+    return bench.context(bench.job.targets[0])
+
+
+@pytest.fixture
+def sandbox_pipe(bench):
+    torch.manual_seed(0)
+    return bench.studio.copy()
