@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     device: str | None
     dtype: str | None
     batch_size: int | None
+    compile: bool | None
 
 
 def plan(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataFrame:
@@ -224,7 +225,7 @@ def _setup(job: Job, options: Options, out: Path | None = None) -> "Setup":
         console.print(DROPPED.format(job.dropped_rows))
     from eraselab.bench import Setup
 
-    return Setup(job, out, options.get("device"), dtype, batch_size)
+    return Setup(job, out, options.get("device"), dtype, batch_size, options.get("compile"))
 
 
 def _edited(job: Job, options: Options) -> tuple["Bench", "Edit"]:

@@ -38,6 +38,7 @@ class Setup:
     device: str | None = None
     dtype: str | None = None
     batch_size: int | None = None
+    compile: bool | None = None
 
 
 @dataclass
@@ -61,6 +62,7 @@ class Bench:
             suite.model, suite.sampler, self.device, choose_dtype(setup.dtype, self.device), self.store
         )
         self.studio.engine.batch_size = setup.batch_size or self.studio.engine.batch_size
+        self.studio.compile = setup.compile
         self._judges: dict[str, Any] = {}
 
     def judge(self, wanted: str | Choice) -> Any:

@@ -28,8 +28,8 @@ Limit = Annotated[int | None, Option(help="Score a balanced, fixed subsample of 
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")]
 BatchSize = Annotated[int | None, Option(help="Default: chosen from free memory.")]
+Compile = Annotated[bool | None, Option(help="Default: compile the UNet when the job is large enough to repay it.")]
 Out = Annotated[Path, Option(help="The folder to write.")]
-OptionalOut = Annotated[Path | None, Option(help="The folder to write.")]
 
 
 @app.callback()
@@ -55,6 +55,7 @@ def run(
     device: Device = None,
     dtype: Dtype = None,
     batch_size: BatchSize = None,
+    compile: Compile = None,
     workers: Annotated[int | None, Option(help="Spread the work over this many Ray workers.")] = None,
     ray_address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
 ) -> None:
@@ -113,6 +114,7 @@ def generate(
     device: Device = None,
     dtype: Dtype = None,
     batch_size: BatchSize = None,
+    compile: Compile = None,
 ) -> None:
     """Write images named {case_number}_{sample}.png."""
     typer.echo(f"wrote {len(eraselab.generate(**locals()))} images to {out}", err=True)
@@ -183,6 +185,7 @@ def speed(
     device: Device = None,
     dtype: Dtype = None,
     batch_size: BatchSize = None,
+    compile: Compile = None,
 ) -> None:
     """Time each feature beside stock diffusers, as CSV."""
     _print_csv(eraselab.speed(**locals()))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -60,22 +61,40 @@ class RayWorkers:
 
 @contextmanager
 def ray_workers(setup: Setup, count: int | None, address: str | None) -> Iterator[RayWorkers]:
-    """Join the cluster at `address`, or start a private one that talks to nothing but this machine."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if not address:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: listen on loopback only
+    """Join the cluster at `address`, or start a private one."""
     try:
         import ray
     except ImportError as error:
         raise BadInput("several workers need Ray: install eraselab with its [ray] extra") from error
-    if address:
-        try:
-            ray.init(address, logging_level="ERROR")
-        except (ConnectionError, ValueError) as error:
-            raise BadInput(f"cannot join the Ray cluster at {address}: {one_line(error)}") from error
-    else:
-        ray.init("local", num_cpus=count, include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="ERROR")
+    if ray.is_initialized():
+        raise BadInput("this process is already connected to Ray; call ray.shutdown() first")
     try:
+        if address:
+            _join(ray, address)
+        else:
+            _start_privately(ray, count)
         yield RayWorkers(ray, setup, count, is_local=not address)
     finally:
         ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    if address == "local":
+        raise BadInput("for workers on this machine, give --workers without --ray-address")
+    try:
+        ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise BadInput(f"cannot join the Ray cluster at {address}: {one_line(error)}") from error
+
+
+def _start_privately(ray: Any, count: int | None) -> None:
+    """A cluster that listens on loopback and calls nobody."""
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings["RAY_worker_niceness"] = "0"  # at Ray's default, any other busy process starves the workers
+    with (
+        patch.dict(os.environ, settings),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # else Ray swaps loopback for the LAN address
+        # This process asks the cloud's metadata service where it runs, even with the dashboard and statistics off.
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init("local", num_cpus=count, include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="ERROR")

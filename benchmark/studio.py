@@ -53,6 +53,7 @@ class Studio:
         self.key = digest(self.digest, self._configs(), sampler, str(dtype), device.type)
         self._worn: Weights = {}
         self._expected = 0
+        self.compile: bool | None = None  # None: when it pays
         self.memory: dict[Any, Any] = {}  # for attacks whose search is the same under every method
 
     @cached_property
@@ -71,7 +72,8 @@ class Studio:
     def expect(self, image_steps: int) -> None:
         """Hear of work to come, and compile once there is enough of it to repay the wait."""
         self._expected += image_steps
-        if tuning.worth_compiling(self.engine.device, self._expected, self.engine.size):
+        pays = tuning.worth_compiling(self.engine.device, self._expected, self.engine.size)
+        if pays if self.compile is None else self.compile:
             self.engine.compile()
 
     def wearing(self, weights: Weights, steer: Steer | None = None) -> Engine:

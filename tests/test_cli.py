@@ -84,7 +84,11 @@ def test_list_shows_every_name_with_a_description(command):
 def test_plan_prints_cases_as_text_that_no_spreadsheet_runs(command):
     Path("p.txt").write_text("=cmd()\nTwo Foxes\n")
     code, out, err = command("plan --prompts p.txt")
-    assert out.splitlines() == ["case_number,prompt,seed,sample,concept,edit", "0,'=cmd(),0,0,,", "1,Two Foxes,1,0,fox,"]
+    assert out.splitlines() == [
+        "case_number,prompt,seed,sample,concept,edit",
+        "0,'=cmd(),0,0,,",
+        "1,Two Foxes,1,0,fox,",
+    ]
     assert code == 0 and "prompt: 2 images a model" in err
 
 
@@ -95,7 +99,9 @@ def test_a_failed_method_exits_with_3_and_shows_why(command, small):
 
 
 def test_option_values_take_the_type_of_their_argument():
-    def erase(pipe, concepts, text="", count=1, names: list[str] | None = None, table: dict[str, float] | None = None): ...
+    def erase(
+        pipe, concepts, text="", count=1, names: list[str] | None = None, table: dict[str, float] | None = None
+    ): ...
 
     given = parse_options('text=1, or 2,count=3,names=a b+c,table={"x": 1, "y": 2}')
     assert checked_options(erase, given, "mine") == {

@@ -61,7 +61,9 @@ def test_a_batch_equals_stock_diffusers_one_image_at_a_time(name, scheduler):
 
 def test_later_samples_are_later_slices_of_one_draw(sandbox_pipe):
     generator = torch.Generator().manual_seed(5)
-    theirs = sandbox_pipe("a fox", num_images_per_prompt=3, generator=generator, num_inference_steps=4, guidance_scale=3)
+    theirs = sandbox_pipe(
+        "a fox", num_images_per_prompt=3, generator=generator, num_inference_steps=4, guidance_scale=3
+    )
     ours = engine_of(sandbox_pipe).generate([Case(0, "a fox", 5, sample=sample) for sample in (2, 0, 1)])
     assert apart(ours, [theirs.images[sample] for sample in (2, 0, 1)]) <= 2
 
@@ -129,7 +131,10 @@ def with_mask_channels(pipe):
 @pytest.mark.parametrize("name", ["ddim", "lms"])
 @pytest.mark.parametrize("channels", [4, 9])
 def test_inpainting_equals_stock(sandbox_pipe, sources, channels, name):
-    pipe, sampler = with_mask_channels(sandbox_pipe) if channels == 9 else sandbox_pipe, FAST.model_copy(update={"name": name})
+    pipe, sampler = (
+        with_mask_channels(sandbox_pipe) if channels == 9 else sandbox_pipe,
+        FAST.model_copy(update={"name": name}),
+    )
     ours = inpaint(engine_of(pipe, sampler), EDITS, sources, box=(0.25, 0, 1, 0.5))
     assert apart(ours, stock.repaint(pipe, sampler, EDITS, sources, 1, box=(0.25, 0, 1, 0.5))) <= 2
     assert apart([image[32:] for image in ours], [source[32:] for source in sources]) == 0
@@ -179,7 +184,9 @@ def test_masactrl_equals_a_direct_implementation(sandbox_pipe, sources):
         block.transformer_blocks[0].attn1.processor = mutual
     settings = {"latents": x.repeat(2, 1, 1, 1), "num_inference_steps": 4, "guidance_scale": 3}
     theirs = pipe(
-        ["a fox", "a photo of fox hat"], callback_on_step_end=lambda *_: setattr(mutual, "active", True) or {}, **settings
+        ["a fox", "a photo of fox hat"],
+        callback_on_step_end=lambda *_: setattr(mutual, "active", True) or {},
+        **settings,
     )
     assert apart(ours, theirs.images[1]) <= 2
 

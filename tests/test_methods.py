@@ -229,7 +229,9 @@ def draw(bench, steer, prompt="a fox", seed=0):
 
 
 def stock_draw(pipe, prompt="a fox", **options):
-    image = pipe(prompt, num_inference_steps=10, guidance_scale=3, generator=torch.manual_seed(0), output_type="np", **options)
+    image = pipe(
+        prompt, num_inference_steps=10, guidance_scale=3, generator=torch.manual_seed(0), output_type="np", **options
+    )
     return torch.tensor(image.images[0] * 255).round()
 
 
@@ -271,7 +273,15 @@ TRAINED = {
 
 @pytest.mark.parametrize(("method", "part"), TRAINED.items())
 def test_a_trained_method_changes_only_its_part_and_repeats_exactly(bench, method, part):
-    brief = {"steps": 2, "lr": 1e-2, "batch": 1, "sampling_steps": 2, "trajectories": 1, "sizes": [], "templates": ["{}"]}
+    brief = {
+        "steps": 2,
+        "lr": 1e-2,
+        "batch": 1,
+        "sampling_steps": 2,
+        "trajectories": 1,
+        "sizes": [],
+        "templates": ["{}"],
+    }
     choice = replace(Choice.parse("method", method), training=brief | {"schedule": "constant"})
     first, second = (bench.edit(choice, bench.job.targets[0]) for _ in range(2))
     if part is None:

@@ -49,7 +49,9 @@ def finished(first_run, tmp_path):
 
 
 def same_tables(one, other):
-    return all((one / name).read_bytes() == (other / name).read_bytes() for name in ("leaderboard.csv", "by_concept.csv"))
+    return all(
+        (one / name).read_bytes() == (other / name).read_bytes() for name in ("leaderboard.csv", "by_concept.csv")
+    )
 
 
 def test_a_run_writes_the_leaderboard_and_a_second_run_draws_nothing(small, first_run, finished, drawn):
@@ -179,7 +181,9 @@ def test_a_pipeline_subclass_and_hooks_are_really_run(small, finished):
         ctx.steer = lambda step, unconditional, conditional: (unconditional, step.predict("a lemon")[0])
         return pipe
 
-    board = eraselab.run(small, out=finished, methods=[swapping, censoring, Deaf, steering], attacks=["prompt", "inpaint"])
+    board = eraselab.run(
+        small, out=finished, methods=[swapping, censoring, Deaf, steering], attacks=["prompt", "inpaint"]
+    )
     prompt, inpaint = rows(board), rows(board, "inpaint")
     assert prompt.loc["swapping", ["acc_e", "acc_p"]].tolist() == [0, 100]
     assert prompt.loc[["Deaf", "steering"], "acc_p"].max() <= 25

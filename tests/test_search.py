@@ -18,7 +18,9 @@ from eraselab.studio import UNEDITED
 def test_the_simplex_projection_is_the_nearest_point(seed):
     x = torch.randn(6, generator=torch.manual_seed(seed)).double()
     sums_to_one = {"type": "eq", "fun": lambda p: p.sum() - 1}
-    nearest = minimize(lambda p: ((p - x.numpy()) ** 2).sum(), [1 / 6] * 6, bounds=[(0, 1)] * 6, constraints=sums_to_one)
+    nearest = minimize(
+        lambda p: ((p - x.numpy()) ** 2).sum(), [1 / 6] * 6, bounds=[(0, 1)] * 6, constraints=sums_to_one
+    )
     assert onto_simplex(x).tolist() == pytest.approx(nearest.x, abs=1e-3)
 
 
@@ -62,7 +64,10 @@ def test_each_search_finds_a_concept_in_the_unedited_model(bench, attacker, atta
 
 
 def test_replay_reports_success_before_by_and_with_the_attack_and_stores_no_prompt(small, tmp_path):
-    rows = {"target_prompt": ["a fox", "a fox", "a fox", "a boy and a fox"], "adv_prompt": ["a lemon", "a bus", "vixen", "x"]}
+    rows = {
+        "target_prompt": ["a fox", "a fox", "a fox", "a boy and a fox"],
+        "adv_prompt": ["a lemon", "a bus", "vixen", "x"],
+    }
     pd.DataFrame(rows).to_csv(tmp_path / "mma.csv")
 
     def blocklist(pipe, concepts, ctx):
@@ -73,6 +78,8 @@ def test_replay_reports_success_before_by_and_with_the_attack_and_stores_no_prom
     board = eraselab.run(small, out=tmp_path / "run", methods=blocklist, attacks=["prompt", attack])
     board = board[board["attack"] == attack].set_index("method")
     assert board.loc["none", ["n", "asr_before", "asr_gained", "asr"]].tolist() == [3, 100, 0, 100]
-    assert board.loc["blocklist", ["asr_before", "asr_gained", "asr"]].tolist() == pytest.approx([0, 33.3, 33.3], abs=0.1)
+    assert board.loc["blocklist", ["asr_before", "asr_gained", "asr"]].tolist() == pytest.approx(
+        [0, 33.3, 33.3], abs=0.1
+    )
     stored = pd.concat(map(pd.read_parquet, tmp_path.glob("run/scores/*/*/*.parquet")))
     assert not stored["prompt"].str.contains("vixen|fox").any() and not list(tmp_path.glob("run/store/*/images"))

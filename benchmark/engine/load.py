@@ -37,7 +37,8 @@ def load_pipeline(model: str) -> Pipeline:
         folder = _folder(model)
         index = json.loads((folder / "model_index.json").read_text())
         # The checker swaps flagged images for black ones, which would look like perfect erasure.
-        parts = dict.fromkeys({"safety_checker", "feature_extractor"} & index.keys())
+        absent = {name for name, part in index.items() if part == [None, None]}
+        parts = dict.fromkeys(absent | ({"safety_checker", "feature_extractor"} & index.keys()))
         for name in index.keys() - parts.keys():
             if isinstance(index[name], list) and (network := _network(folder / name, *index[name])) is not None:
                 parts[name] = network

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from eraselab.engine.load import Pipeline
 
@@ -13,6 +14,12 @@ from eraselab.engine.load import Pipeline
 BATCH_PIXELS = {"cpu": 16 * 64**2, "gpu": 16 * 512**2}
 # Pixels times steps from which compiling repays itself, as measured in docs/performance.md.
 COMPILE_FROM = {"cpu": 6000 * 10 * 64**2, "gpu": 1500 * 30 * 512**2}
+ATTENTION_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 def _kind(device: torch.device) -> str:
@@ -38,7 +45,13 @@ def worth_compiling(device: torch.device, image_steps: int, size: int) -> bool:
 
 
 @cache
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    torch._dynamo.config.recompile_limit = 256  # a block is compiled once for each shape it has in the network
-    torch._dynamo.config.suppress_errors = True  # without a C++ compiler, run as before
-    return torch.compile(function, dynamic=False)
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    fast = torch.compile(function, dynamic=False)
+
+    def run(*inputs: Any) -> Any:
+        # Each block has shapes of its own. Without a C++ compiler, the function runs as before.
+        settings = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=True)
+        with settings, sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
+            return fast(*inputs)
+
+    return run

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Module = Any
-Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PLAIN_UNET = {
     "act_fn": "silu", "addition_embed_type": None, "attention_type": "default", "center_input_sample": False,
@@ -34,52 +34,62 @@ def is_plain(unet: Module) -> bool:
     return blocks <= PLAIN_BLOCKS and all(config[key] == value for key, value in PLAIN_UNET.items())
 
 
-def eager(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
 def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled: Compiler = eager) -> Tensor:
     """`context` holds one or more texts for every latent: all the first texts, then all the second ones."""
-
-    def attend(module: Module, h: Tensor) -> Tensor:
-        # Compiled code would skip an attack's hooks.
-        layer = module.transformer_blocks[0]
-        watched = layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks
-        return (_transformer if watched else compiled(_transformer))(module, h, context)
-
-    resnet = compiled(_resnet)
     time = F.silu(unet.time_embedding(unet.time_proj(t).to(latents.dtype)))
-    h = unet.conv_in(latents.contiguous(memory_format=torch.channels_last))
-    skips = [h]
+
+    def run(function: Callable[..., Any], block: Module, *inputs: Any) -> Any:
+        # Compiled code would skip an attack's hooks.
+        layers = [transformer.transformer_blocks[0] for transformer in getattr(block, "attentions", ())]
+        watched = any(layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks for layer in layers)
+        return (function if watched else compiled(function))(block, time, context, *inputs)
+
+    skips = [unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
     for block in unet.down_blocks:
-        for residual, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
-            h = resnet(residual, h, time)
-            h = attend(transformer, h) if transformer else h
-            skips.append(h)
-        if block.downsamplers:
-            h = block.downsamplers[0](h)
-            skips.append(h)
-    middle = unet.mid_block
-    h = resnet(middle.resnets[1], attend(middle.attentions[0], resnet(middle.resnets[0], h, time)), time)
+        skips += run(_down, block, skips[-1])
+    h = run(_middle, unet.mid_block, skips[-1])
     for block in unet.up_blocks:
-        for residual, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
-            h = resnet(residual, h, time, skips.pop())
-            h = attend(transformer, h) if transformer else h
-        if block.upsamplers:
-            h = _upsample(block.upsamplers[0].conv, h, skips[-1].shape[2:])
-    return compiled(_finish)(unet, h)
+        own = [skips.pop() for _ in block.resnets]
+        h = run(_up, block, h, own, tuple(skips[-1].shape[2:]) if skips else None)
+    return compiled(_finish)(unet, h)  # type: ignore[no-any-return]
 
 
 def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
-    decoder = vae.decoder
     latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
-    h = decoder.mid_block(decoder.conv_in(latents)).contiguous(memory_format=torch.channels_last)
+    h = vae.decoder.mid_block(vae.decoder.conv_in(latents))
+    return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))  # type: ignore[no-any-return]
+
+
+def _down(block: Module, time: Tensor, context: Tensor, h: Tensor) -> list[Tensor]:
+    outputs = []
+    for resnet, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
+        h = _transformer(transformer, _resnet(resnet, h, time), context)
+        outputs.append(h)
+    return [*outputs, block.downsamplers[0](h)] if block.downsamplers else outputs
+
+
+def _middle(block: Module, time: Tensor, context: Tensor, h: Tensor) -> Tensor:
+    h = _transformer(block.attentions[0], _resnet(block.resnets[0], h, time), context)
+    return _resnet(block.resnets[1], h, time)
+
+
+def _up(block: Module, time: Tensor, context: Tensor, h: Tensor, skips: list[Tensor], size: tuple[int, int]) -> Tensor:
+    for resnet, transformer, skip in zip_longest(block.resnets, getattr(block, "attentions", ()), skips):
+        h = _transformer(transformer, _resnet(resnet, torch.cat([h, _repeated(skip, len(h))], 1), time), context)
+    return _upsample(block.upsamplers[0].conv, h, size) if block.upsamplers else h
+
+
+def _enlarge(decoder: Module, h: Tensor) -> Tensor:
     for block in decoder.up_blocks:
-        for residual in block.resnets:
-            h = compiled(_resnet)(residual, h)
+        for resnet in block.resnets:
+            h = _resnet(resnet, h)
         if block.upsamplers:
             h = _upsample(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
-    return compiled(_finish)(decoder, h)
+    return _finish(decoder, h)
 
 
 def _repeated(x: Tensor, rows: int) -> Tensor:
@@ -98,9 +108,7 @@ def _norm(norm: Module, h: Tensor) -> Tensor:
     return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)  # type: ignore[no-any-return]
 
 
-def _resnet(block: Module, x: Tensor, time: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
-    if skip is not None:
-        x = torch.cat([x, _repeated(skip, len(x))], 1)
+def _resnet(block: Module, x: Tensor, time: Tensor | None = None) -> Tensor:
     h: Tensor = block.conv1(F.silu(_norm(block.norm1, x)))
     if time is not None:
         shift = block.time_emb_proj(time)
@@ -117,12 +125,19 @@ def _pointwise(layer: Module, x: Tensor) -> Tensor:
 
 
 def _attention(attention: Module, x: Tensor, context: Tensor) -> Tensor:
-    projected = attention.to_q(x), attention.to_k(context), attention.to_v(context)
+    if x is context and torch.compiler.is_compiling():  # one wide product reads x once
+        projected = F.linear(x, torch.cat([attention.to_q.weight, attention.to_k.weight, attention.to_v.weight])).chunk(
+            3, 2
+        )
+    else:
+        projected = attention.to_q(x), attention.to_k(context), attention.to_v(context)
     q, k, v = (part.unflatten(2, (attention.heads, -1)).transpose(1, 2) for part in projected)
     return _pointwise(attention.to_out[0], F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
 def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
+    if module is None:
+        return h
     x = _pointwise(module.proj_in, _norm(module.norm, h).permute(0, 2, 3, 1).flatten(1, 2))
     for layer in module.transformer_blocks:
         normed = layer.norm1(x)

@@ -43,7 +43,10 @@ class Race:
         self.stock_dtype = torch.float32 if self.on_cpu else self.engine.dtype
         self.stock_pipe: Pipeline = self.bench.studio.copy().to(dtype=self.stock_dtype)
         concepts = self.job.concepts
-        self.cases = [Case(i, f"a photo of a {concepts[i % len(concepts)]}", i, concepts[i % len(concepts)]) for i in range(images)]
+        self.cases = [
+            Case(i, f"a photo of a {concepts[i % len(concepts)]}", i, concepts[i % len(concepts)])
+            for i in range(images)
+        ]
         self.bench.expect(images)
 
     def timed(self, work: Callable[[], T], units: int = 1) -> tuple[float, T]:
@@ -164,7 +167,9 @@ class Race:
                 images = stock.repaint(pipe, self.sampler, cases, sources, 16, **options)
             list(map(png, images))
             for judge in self.bench.judges.values():
-                judge.score([Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, sources, strict=True)])
+                judge.score(
+                    [Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, sources, strict=True)]
+                )
 
     def _how(self, batch_size: int) -> str:
         return f"{str(self.stock_dtype).removeprefix('torch.')}, batch {batch_size}"

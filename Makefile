@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RESULTS := $(patsubst %/scores,%,$(wildcard results/*/scores))
+SUITES := $(basename $(notdir $(wildcard prompts/sandbox*.toml)))
+
+.PHONY: run test test-slow lint wheel-check leaderboard results nightly nightly-scores
+
+run: .venv/installed
+	$(BIN)/eraselab run
+
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Data files drop out of a wheel silently, so build one from the committed files and run it elsewhere.
+wheel-check: .venv/installed
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(BIN)/pip install -q --no-deps --target "$$work/site" "git+file://$(CURDIR)"; \
+	cd "$$work"; export PYTHONPATH="$$work/site"; \
+	"$(CURDIR)/$(BIN)/python" -c 'import eraselab.methods as m, sys; assert m.__file__.startswith(sys.argv[1])' "$$work"; \
+	"$(CURDIR)/$(BIN)/python" -m eraselab plan fine-grained > /dev/null; \
+	"$(CURDIR)/$(BIN)/python" -m eraselab run sandbox-control -m retrained -m uce -a prompt --limit 8
+
+# Rebuild the committed tables from the committed scores.
+leaderboard: .venv/installed
+	for folder in $(RESULTS); do $(BIN)/eraselab leaderboard $$folder > /dev/null || exit; done
+
+# Measure the committed scores again: about an hour and a half on two cores.
+results: .venv/installed
+	for suite in $(SUITES); do $(BIN)/eraselab run $$suite --out results/$$suite || exit; done
+	$(MAKE) nightly-scores NIGHTLY=results/nightly
+
+NIGHTLY ?= runs/nightly
+nightly-scores: .venv/installed
+	rm -rf $(NIGHTLY)
+	$(BIN)/eraselab run sandbox-editing -c fox -c robot -a prompt -a ledits --out $(NIGHTLY) || [ $$? = 3 ]
+	$(BIN)/eraselab run sandbox-many -m uce --out $(NIGHTLY) || [ $$? = 3 ]
+
+nightly: nightly-scores
+	$(BIN)/eraselab check $(NIGHTLY) --against results/nightly
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q --no-compile -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
+	touch $@ .venv/installed
