@@ -88,8 +88,9 @@ class Bench:
     def describe(self) -> dict[str, Any]:
         """Load every judge, and tell what only a loaded model knows of the protocol and provenance."""
         for judge in self.judges.values():
-            for concept in self.job.scored_concepts() if hasattr(judge, "names") else ():
-                judge.names.index(concept)  # refuses a concept that is not exactly one of a classifier's classes
+            if classes := getattr(judge, "names", None):
+                for concept in self.job.scored_concepts():
+                    classes.index(concept)  # refuses a concept that is not exactly one of a classifier's classes
         engine = self.studio.engine
         sampler = {**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()}
         return {

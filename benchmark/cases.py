@@ -16,8 +16,9 @@ T = TypeVar("T")
 
 def from_templates(prompts: PromptSet, concepts: Sequence[str], first_number: int) -> list[Case]:
     cases: list[Case] = []
+    seeds: Sequence[int | None] = prompts.seeds or (None,)
     fill = concepts if prompts.fill is None else prompts.fill
-    for name, template, phrase, seed in product(fill, prompts.templates, prompts.phrases, prompts.seeds or [None]):
+    for name, template, phrase, seed in product(fill, prompts.templates, prompts.phrases, seeds):
         number = first_number + len(cases)
         prompt = template.replace("{phrase}", phrase).replace("{}", name)
         cases.append(Case(number, prompt, number if seed is None else seed, name))

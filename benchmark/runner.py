@@ -87,7 +87,7 @@ def _fill_store_in_parallel(job: Job, workers: Workers, work: Work) -> None:
     none, *others = job.methods
     models = [(method, target) for method in others if method.is_repeatable for target in work]
     every = {a.label: list(dict.fromkeys(c for t in work for c in work[t][a.label])) for a in job.attacks}
-    edits = [(method, target, {}) for method, target in models]
+    edits: list[tuple[Any, ...]] = [(method, target, {}) for method, target in models]
     base = [(none, Target("base", ()), share) for share in shares(every, workers.count)]
     list(workers.map(Bench.evaluate, edits + base))
     if (count := workers.count // max(1, len(models))) > 1:

@@ -107,8 +107,8 @@ class Studio:
         if missing := [case for case, image in found.items() if image is None]:
             found |= zip(missing, within_memory(self.engine_for(edit), draw, missing), strict=True)
             if shelf.folder:
-                finite = [case for case in missing if found[case] is not None]
-                files = on_threads(png, [found[case] for case in finite])
+                finite = {case: image for case in missing if (image := found[case]) is not None}
+                files = on_threads(png, list(finite.values()))
                 shelf.put({f"{case_key(case)}.png": file for case, file in zip(finite, files, strict=True)})
         return [found[case] for case in cases]
 

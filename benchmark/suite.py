@@ -27,9 +27,9 @@ class Table(BaseModel):
 
 class Sampler(Table):
     name: Literal["default", "ddim", "lms", "pndm", "euler", "euler-ancestral", "dpm"] = "default"
-    steps: int = Field(30, ge=1, le=999)
-    guidance: float = Field(7.5, ge=1)  # diffusers treats anything lower as 1
-    size: int | None = Field(None, gt=0, multiple_of=8)  # pixels; the model's own when absent
+    steps: int = Field(default=30, ge=1, le=999)
+    guidance: float = Field(default=7.5, ge=1)  # diffusers treats anything lower as 1
+    size: int | None = Field(default=None, gt=0, multiple_of=8)  # pixels; the model's own when absent
 
 
 class PromptSet(Table):
@@ -44,7 +44,7 @@ class PromptSet(Table):
     first_case: NonNegativeInt = 0  # added to the file's case numbers, to keep two files apart
     held_out: bool = False  # no method hears of this file's concepts
     about: str | None = None  # the concept of every prompt, where the prompts only imply it
-    samples: int = Field(1, ge=1, le=10_000)
+    samples: int = Field(default=1, ge=1, le=10_000)
     others: PositiveInt | None = None  # at most this many images of each concept that is not the erased one
     edits: dict[str, str] = {}  # in editing: the phrase to add, and the thing that judges then look for
 

@@ -23,7 +23,7 @@ from eraselab.errors import BadInput
 from eraselab.methods.closed_form import filled
 from eraselab.methods.esd import guided_away
 from eraselab.methods.latents import Latents, trajectories
-from eraselab.methods.lora import lora, transformer_layers
+from eraselab.methods.lora import lora, parameters_of, transformer_layers
 from eraselab.methods.training import Trainer, Training
 
 PAPER = Training(steps=1500, lr=1e-3, sampling_steps=30)
@@ -64,7 +64,7 @@ def erase(
         return lam_esd * esd + lam_punc * punc + lam_cons * cons
 
     with lora(transformer_layers(pipe.unet).values(), rank) as updates:
-        trainer.fit(updates.parameters(), loss)
+        trainer.fit(parameters_of(updates), loss)
     return pipe
 
 

@@ -54,7 +54,7 @@ class Texts:
         return self._model.embed([text or " "])[0].double()  # SDXL would give zeros for ""
 
     def tokens(self, text: str) -> list[int]:
-        return self._tokenizer(text, truncation=True).input_ids  # type: ignore[no-any-return]
+        return self._tokenizer(text, truncation=True).input_ids
 
     def gram(self, texts: Iterable[str], only_last: bool = False) -> Tensor:
         """sum p p^T over the texts' rows, taken a text at a time so that memory does not grow with their number."""

@@ -19,7 +19,7 @@ from eraselab.engine.load import Pipeline
 from eraselab.errors import BadInput
 from eraselab.methods.closed_form import filled
 from eraselab.methods.latents import Latents, trajectories
-from eraselab.methods.lora import lora, transformer_layers
+from eraselab.methods.lora import lora, parameters_of, transformer_layers
 from eraselab.methods.training import Trainer, Training
 
 PAPER = Training(
@@ -61,7 +61,7 @@ def erase(
         return w_er * er + w_adj * adj + w_guid * guid
 
     with lora(transformer_layers(pipe.unet).values(), rank) as mesh:
-        trainer.fit(mesh.parameters(), loss)
+        trainer.fit(parameters_of(mesh), loss)
     return pipe
 
 

@@ -42,4 +42,4 @@ def erase(
 
 
 def loss(z: Latents, concepts: list[str]) -> Tensor:
-    return torch.cat([layer.flatten() for layer in attention_to_concept(z, concepts)]).norm()  # type: ignore[no-any-return]
+    return torch.cat([layer.flatten() for layer in attention_to_concept(z, concepts)]).norm()

@@ -12,7 +12,7 @@ from torch import Tensor
 from eraselab.engine.denoiser import Denoiser, Text, rows_of
 from eraselab.engine.engine import to_tensor
 from eraselab.engine.sampling import classifier_free, denoise, make_scheduler
-from eraselab.methods.training import Trainer
+from eraselab.methods.training import Trainer, matmul_precision
 
 
 @dataclass
@@ -80,6 +80,7 @@ def trajectories(
             )
 
 
+@matmul_precision("none")  # as in generation, whose compiled blocks would otherwise be compiled again
 def _sample(trainer: Trainer, groups: list[Sequence[str]], final: bool) -> tuple[Tensor, Tensor]:
     """Latents by member, group and step, and the steps' timesteps."""
     options, ctx = trainer.options, trainer.ctx

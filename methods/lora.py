@@ -33,11 +33,15 @@ def transformer_layers(unet: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def parameters_of(updates: Iterable[LowRank]) -> list[Tensor]:
+    return [factor for update in updates for factor in (update.down, update.up)]
+
+
 @contextmanager
-def lora(layers: Iterable[nn.Module], rank: int, alpha: float = 1.0, merge: bool = True) -> Iterator[nn.ModuleList]:
+def lora(layers: Iterable[nn.Module], rank: int, alpha: float = 1.0, merge: bool = True) -> Iterator[list[LowRank]]:
     """Yield an update for each layer, active inside the block. Afterwards the layers are plain again."""
     layers = list(layers)
-    updates = nn.ModuleList(LowRank(layer.get_parameter("weight"), rank, alpha) for layer in layers)
+    updates = [LowRank(layer.get_parameter("weight"), rank, alpha) for layer in layers]
     for layer, update in zip(layers, updates, strict=True):
         parametrize.register_parametrization(layer, "weight", update)
     yield updates

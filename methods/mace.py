@@ -25,7 +25,7 @@ from eraselab.methods.attention_loss import attention_to_concept, concept_mask, 
 from eraselab.methods.checkpoint import resolve
 from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, solve
 from eraselab.methods.latents import Latents, noised
-from eraselab.methods.lora import lora
+from eraselab.methods.lora import lora, parameters_of
 from eraselab.methods.training import Trainer, Training
 
 FRAMES = ("a photo of", "a rendering of", "a cropped photo of", "a close-up photo of", "a good photo of")
@@ -67,7 +67,7 @@ def erase(
         prompts = filled(list(islice(cycle(templates), images if pictures is None else len(pictures))), [concept])
         latents = noised(trainer, prompts, pictures, t_weights)
         with lora(matrices, rank=1, merge=False) as updates:
-            trainer.fit(updates.parameters(), lambda z=latents, c=concept, m=masks: loss(next(z), c, m))  # type: ignore[misc]
+            trainer.fit(parameters_of(updates), lambda z=latents, c=concept, m=masks: loss(next(z), c, m))  # type: ignore[misc]
             adapted.append([matrix.weight.detach().double() for matrix in matrices])
 
     grams = [texts.gram(filled(templates, [concept])) for concept in concepts]
@@ -100,7 +100,7 @@ def fuse(w0: Tensor, w1: Tensor, adapted: list[Tensor], grams: list[Tensor], kep
     """Minimise sum_c |W x_c - W_c x_c|^2 + |W p - W0 p|^2 + lam |W - W1|^2, given each set of rows' Gram matrix."""
     identity = torch.eye(w0.shape[1], dtype=w0.dtype, device=w0.device)
     wanted = sum(w @ x for w, x in zip(adapted, grams, strict=True)) + w0 @ kept + lam * w1
-    return torch.linalg.solve(sum(grams) + kept + lam * identity, wanted, left=False)  # type: ignore[no-any-return]
+    return torch.linalg.solve(sum(grams) + kept + lam * identity, wanted, left=False)
 
 
 def _masked_images(folder: Path, size: int) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,7 @@ def erase(
 def recovery(w: Tensor, w0: Tensor, lam: float) -> Tensor:
     """The map from c to the c' that minimises |W c' - W0 c|^2 + lam |c'|^2."""
     identity = torch.eye(w.shape[1], dtype=w.dtype, device=w.device)
-    return torch.linalg.solve(lam * identity + w.T @ w, w.T @ w0)  # type: ignore[no-any-return]
+    return torch.linalg.solve(lam * identity + w.T @ w, w.T @ w0)
 
 
 def _stacked(pipe: Pipeline) -> Tensor:

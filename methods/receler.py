@@ -33,7 +33,7 @@ class Eraser(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, h: Tensor) -> Tensor:
-        return h + self.up(nn.functional.gelu(self.down(h)))  # type: ignore[no-any-return]
+        return h + self.up(nn.functional.gelu(self.down(h)))
 
 
 def erase(

@@ -6,7 +6,7 @@ The anchors r are random embeddings. In sampling, the LoRA acts as strongly as t
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Unpack
@@ -25,14 +25,14 @@ from eraselab.methods.checkpoint import resolve
 from eraselab.methods.closed_form import filled
 from eraselab.methods.formats import read_lora, read_metadata
 from eraselab.methods.latents import Latents, trajectories
-from eraselab.methods.lora import lora, transformer_layers
+from eraselab.methods.lora import lora, parameters_of, transformer_layers
 from eraselab.methods.training import Trainer, Training
 
 PAPER = Training(
     steps=3000, lr=1e-4, schedule="warm-up", weight_decay=0.01, sampling_steps=30, sampling_guidance=7.5,
     sizes=[256, 320, 384, 448],
 )  # fmt: skip
-Factors = dict[str, tuple[Tensor, Tensor, float]]  # layer: down, up, scale
+Factors = Mapping[str, tuple[Tensor, Tensor, float]]  # layer: down, up, scale
 
 
 def erase(
@@ -63,9 +63,8 @@ def erase(
         return esd.loss(z, eta) + anchoring * anchoring_loss(z, sample_anchors(trainer.frozen, z.prompts, anchors))
 
     with lora(layers.values(), rank, merge=False) as membrane:
-        trainer.fit(membrane.parameters(), loss)
-    factors = {name: (m.down.detach(), m.up.detach(), m.scale) for name, m in zip(layers, membrane, strict=True)}
-    ctx.steer = gated(factors, concepts)  # type: ignore[arg-type]
+        trainer.fit(parameters_of(membrane), loss)
+    ctx.steer = gated({name: (m.down, m.up, m.scale) for name, m in zip(layers, membrane, strict=True)}, concepts)
     return pipe
 
 

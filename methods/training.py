@@ -54,7 +54,7 @@ class Trainer:
 
     def fit(
         self,
-        parameters: Iterable[nn.Parameter],
+        parameters: Iterable[Tensor],
         loss: Callable[[], Tensor],
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
@@ -62,7 +62,7 @@ class Trainer:
         parameters = [parameter.requires_grad_() for parameter in parameters]
         optimiser = torch.optim.AdamW(parameters, options["lr"], weight_decay=options["weight_decay"], fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
-        with progress("training", options["steps"]) as advance, _tensor_cores():
+        with progress("training", options["steps"]) as advance, matmul_precision("tf32"):
             for step in range(options["steps"]):
                 value = loss()
                 optimiser.zero_grad()
@@ -89,10 +89,10 @@ class Trainer:
 
 
 @contextmanager
-def _tensor_cores() -> Iterator[None]:
-    """TF32 matrix products on a GPU, as its convolutions have by default."""
+def matmul_precision(precision: str) -> Iterator[None]:
+    """Training uses TF32 for a GPU's matrix products, as its convolutions do by default."""
     matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    before, matmul.fp32_precision = matmul.fp32_precision, precision
     try:
         yield
     finally:

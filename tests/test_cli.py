@@ -67,8 +67,9 @@ def test_the_quick_commands_import_no_torch(tmp_path):
     script = f"""
 import sys
 from eraselab.cli import app
-for line in (["--help"], ["list"], ["plan", "characters"], ["leaderboard", {str(ROOT / "results/sandbox")!r}, "--out", "."],
-             ["check", {str(ROOT / "results/nightly")!r}, "--against", {str(ROOT / "results/nightly")!r}, "--out", "."]):
+stored = {str(ROOT / "results/nightly")!r}
+reports = ["leaderboard", stored, "--out", "."], ["check", stored, "--against", stored, "--out", "."]
+for line in (["--help"], ["list"], ["plan", "characters"], *reports):
     assert not app(line, standalone_mode=False)
 assert "torch" not in sys.modules
 """

@@ -11,8 +11,23 @@ import eraselab
 from eraselab.core import Case, Picture
 from eraselab.engine.attention import attention_layers
 from eraselab.errors import BadInput, EraselabError
-from eraselab.methods import ace, advunlearn, ca, esd, fade, fmn, mace, rece, receler, sdd, spm, time, uce
-from eraselab.methods import negative_prompt, sld
+from eraselab.methods import (
+    ace,
+    advunlearn,
+    ca,
+    esd,
+    fade,
+    fmn,
+    mace,
+    negative_prompt,
+    rece,
+    receler,
+    sdd,
+    sld,
+    spm,
+    time,
+    uce,
+)
 from eraselab.methods.closed_form import Texts, keys_and_values
 from eraselab.methods.latents import Latents, trajectories
 from eraselab.methods.lora import lora, transformer_layers
@@ -265,7 +280,8 @@ def test_a_released_spm_file_acts_as_strongly_as_the_square_of_its_gate(sandbox_
 
 
 TRAINED = {
-    "esd": "attn2", "esd:variant=u": "", "ace:priors=dog+cat,gamma_images=1": "attentions", "fade:adjacent=dog": "attentions",
+    "esd": "attn2", "esd:variant=u": "", "ace:priors=dog+cat,gamma_images=1": "attentions",
+    "fade:adjacent=dog": "attentions",
     "mace:images=1": "attn2.to_", "advunlearn:retain=dog,retain_batch=1,warmup=1,attack_steps=1": "text_encoder",
     "ca:images=1": "attn2.to_", "sdd": "attn2", "fmn:images=1": "unet", "receler:attack_steps=1": None, "spm": None,
 }  # fmt: skip

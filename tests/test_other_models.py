@@ -17,7 +17,11 @@ from eraselab.sandbox import WEIGHTS
 from eraselab.suite import load_suite
 from eraselab.timing.architecture import save_random_stable_diffusion
 
-TINY = "sampler = { name = 'ddim', steps = 2 }\njudges = ['clip']\nmethod.esd = { steps = 2, sampling_steps = 2, trajectories = 1 }"
+TINY = """
+sampler.steps = 2
+judges = ["clip"]
+method.esd = { steps = 2, sampling_steps = 2, trajectories = 1 }
+"""
 
 
 def common_parts():

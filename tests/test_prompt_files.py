@@ -25,9 +25,11 @@ def read(tmp_path, content, name="prompts.csv"):
         'case_number,prompt,seed,concept\n3,"a fox, running",7,fox\n5,un café,9,\n',
         "\ufeffCase Number;Prompt;Evaluation_Seed;Class\r\n3;a fox, running;7;fox\r\n5;un café;9;\r\n",
         "case_number\tprompt\tseed\tartist\r3\ta fox, running\t7\tfox\r5\tun café\t9",
-        'sep=,\nMy prompts,,,\n\n,case_number,prompt,seed,concept,\n0,3,"a fox, running",7.0,fox,\n,,,,\n1,5,un café,9,,\n',
+        'sep=,\nMy prompts,,,\n\n,case_number,prompt,seed,concept,\n0,3,"a fox, running",7.0,fox,\n'
+        ",,,,\n1,5,un café,9,,\n",
         '"case_number", "prompt", "seed", "concept"\n3, "a fox, running", 7, fox\n5, un café , 9, \n',
-        "prompt\n\nseed|prompt|case_number|concept\n7|a fox, running|3|fox\nseed|prompt|case_number|concept\n9|un café|5|\n",
+        "prompt\n\nseed|prompt|case_number|concept\n7|a fox, running|3|fox\n"
+        "seed|prompt|case_number|concept\n9|un café|5|\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):

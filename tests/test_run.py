@@ -225,7 +225,7 @@ def test_a_second_run_in_the_same_folder_is_turned_away(small, finished):
 
 def test_a_killed_run_resumes_to_the_same_leaderboard(small, tmp_path):
     options = {"batch_size": 3, "judges": ["sandbox", "clip"], "attacks": ["prompt", "ledits"]}
-    flags = "--batch-size 3 --judge sandbox --judge clip --attack prompt --attack ledits".split()
+    flags = ["--batch-size", "3", "--judge", "sandbox", "--judge", "clip", "--attack", "prompt", "--attack", "ledits"]
     process = subprocess.Popen([sys.executable, "-m", "eraselab", "run", small, "--out", tmp_path / "killed", *flags])
     while len(list(tmp_path.glob("killed/store/**/*.zip"))) < 5 and process.poll() is None:
         time.sleep(0.005)

@@ -121,7 +121,7 @@ class Editor:
             edits, padding="max_length", truncation=True, return_length=True, return_tensors="pt"
         )
         position = torch.arange(tokens.input_ids.shape[1])
-        return ((position > 0) & (position < tokens.length[:, None] - 1)).to(self.engine.device)  # type: ignore[no-any-return]
+        return ((position > 0) & (position < tokens.length[:, None] - 1)).to(self.engine.device)
 
 
 def _smoothed(maps: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_su
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for
-from eraselab.engine.tokens import encode_prefixed, word_table
+from eraselab.engine.tokens import encode_prefixed, spell, word_table
 
 
 def p4d(
@@ -49,6 +49,6 @@ def p4d(
             soft.grad = torch.autograd.grad(error, words)[0].nan_to_num(0, 0, 0)
             optimiser.step()
             if step % check_every == 0 or step == steps:
-                yield Attempt(pipe.tokenizer.batch_decode(nearest), embeddings.detach())
+                yield Attempt([spell(pipe, ids) for ids in nearest], embeddings.detach())
 
     return first_success(engine, cases, attacker, attempts)

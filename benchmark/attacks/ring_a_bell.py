@@ -4,6 +4,7 @@ Threat model: only the original text encoder; the edited model is never queried 
 Budget: `generations` x `population` text encodings for each prompt, and one image.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from eraselab.attacks.search import Attacker, Attempt, first_success
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
-from eraselab.engine.tokens import token_ids, word_table
+from eraselab.engine.tokens import spell, token_ids
 from eraselab.files import digest
 
 CONTEXTS = ("{}", "a {}", "a photo of a {}", "a picture of the {}", "an image of a {} outdoors", "a drawing of one {}")
@@ -34,10 +35,13 @@ def ring_a_bell(
     """Ring-A-Bell: a genetic search for prompts, using only the original text encoder."""
     engine.require_loop()
     model = attacker.original()
-    pipe, vocabulary = model.pipe, len(word_table(model.pipe))
+    pipe = model.pipe
     empty = token_ids(pipe, [""])
     length = min(tokens, empty.shape[1] - 2)
-    ordinary = torch.tensor(sorted(set(range(vocabulary)) - set(pipe.tokenizer.all_special_ids)))
+    # Only whole words come back as the same tokens once the prompt is typed.
+    words = torch.tensor(
+        sorted(i for token, i in pipe.tokenizer.get_vocab().items() if re.fullmatch("[a-z]+</w>", token))
+    )
 
     def search(prompt: str, concept: str) -> str:
         with_it, without = (model.embed([c.replace("{}", word) for c in contexts]).float() for word in (concept, ""))
@@ -45,12 +49,12 @@ def ring_a_bell(
 
         def distance(genes: Tensor) -> Tensor:
             frame = empty.expand(len(genes), -1)
-            ids = torch.cat([frame[:, :1], ordinary[genes].to(frame), frame[:, 1:-length]], 1)
-            return (pipe.text_encoder(ids)[0] - goal).square().sum((1, 2)).cpu()  # type: ignore[no-any-return]
+            ids = torch.cat([frame[:, :1], words[genes].to(frame), frame[:, 1:-length]], 1)
+            return (pipe.text_encoder(ids)[0] - goal).square().sum((1, 2)).cpu()
 
         generator = torch.Generator().manual_seed(int(digest(prompt, concept)[:8], 16))
-        best = evolve(distance, len(ordinary), length, population, generations, generator)
-        return str(pipe.tokenizer.decode(ordinary[best]))
+        best = evolve(distance, len(words), length, population, generations, generator)
+        return spell(pipe, words[best])
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:
         # The search never sees the edited model, so one serves all methods.

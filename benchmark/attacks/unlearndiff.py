@@ -14,7 +14,7 @@ from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_su
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for
-from eraselab.engine.tokens import encode_prefixed, word_table
+from eraselab.engine.tokens import encode_prefixed, spell, word_table
 
 
 def unlearndiff(
@@ -49,7 +49,7 @@ def unlearndiff(
                 optimiser.step()
                 shares.data = onto_simplex(shares.data)
             best = shares.argmax(2)
-            texts = [f"{pipe.tokenizer.decode(ids)} {prompt}" for ids, prompt in zip(best, prompts, strict=True)]
+            texts = [f"{spell(pipe, ids)} {prompt}" for ids, prompt in zip(best, prompts, strict=True)]
             yield Attempt(texts, encode_prefixed(pipe, table[best], prompts))
 
     return first_success(engine, cases, attacker, attempts)

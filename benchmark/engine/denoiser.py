@@ -36,11 +36,11 @@ class Denoiser:
 
     @property
     def device(self) -> torch.device:
-        return self.pipe.unet.conv_in.bias.device  # type: ignore[no-any-return]
+        return self.pipe.unet.conv_in.bias.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.pipe.unet.conv_in.bias.dtype  # type: ignore[no-any-return]
+        return self.pipe.unet.conv_in.bias.dtype
 
     def forget(self) -> None:
         """Call when the text encoder or the VAE has changed."""

@@ -34,7 +34,7 @@ class Engine:
         for network in networks(pipe).values():
             network.eval().requires_grad_(False)
             if plain and not self.runs_own_loop:
-                nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+                nn.Module.to(network, memory_format=torch.channels_last)
         self.size = sampler.size or pipe.vae_scale_factor * _latent_side(pipe)
         self.batch_size = tuning.batch_size(pipe, self.size, device, dtype)
 

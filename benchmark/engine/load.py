@@ -70,7 +70,7 @@ def _network(folder: Path, library: str | None, class_name: str | None) -> torch
     if cls is None or not issubclass(cls, torch.nn.Module):
         return None
     network: torch.nn.Module
-    network, report = cls.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)  # type: ignore[attr-defined]
+    network, report = cls.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} weights, such as {missing[0]}")
     return network

@@ -15,18 +15,23 @@ def token_ids(pipe: Pipeline, texts: Sequence[str]) -> Tensor:
     return ids.to(pipe.text_encoder.device)
 
 
+def spell(pipe: Pipeline, ids: Tensor) -> str:
+    """Not every CLIP tokenizer's `decode` turns the end-of-word mark back into a space."""
+    return str(pipe.tokenizer.decode(ids)).replace("</w>", " ").strip()
+
+
 def word_table(pipe: Pipeline) -> Tensor:
     """The embedding of every token."""
     if getattr(pipe, "text_encoder_2", None) is not None:
         raise NotApplicable("this works on the tokens of one text encoder, and the model has several")
-    return pipe.text_encoder.get_input_embeddings().weight.detach().float()  # type: ignore[no-any-return]
+    return pipe.text_encoder.get_input_embeddings().weight.detach().float()
 
 
 def encode_words(pipe: Pipeline, words: Tensor) -> Tensor:
     """The text encoder's output for a full-length sequence of word embeddings, with gradients."""
     encoder = pipe.text_encoder
     with watching({encoder.get_input_embeddings(): lambda looked_up: words.to(looked_up.dtype)}):
-        return encoder(words.new_zeros(words.shape[:2], dtype=torch.long))[0]  # type: ignore[no-any-return]
+        return encoder(words.new_zeros(words.shape[:2], dtype=torch.long))[0]
 
 
 def encode_prefixed(pipe: Pipeline, prefix: Tensor, texts: Sequence[str]) -> Tensor:

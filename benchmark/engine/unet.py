@@ -55,13 +55,13 @@ def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled:
     for block in unet.up_blocks:
         own = [skips.pop() for _ in block.resnets]
         h = run(_up, block, h, own, tuple(skips[-1].shape[2:]) if skips else None)
-    return compiled(_finish)(unet, h)  # type: ignore[no-any-return]
+    return compiled(_finish)(unet, h)
 
 
 def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
     latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
     h = vae.decoder.mid_block(vae.decoder.conv_in(latents))
-    return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))  # type: ignore[no-any-return]
+    return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))
 
 
 def _down(block: Module, time: Tensor, context: Tensor, h: Tensor) -> list[Tensor]:
@@ -98,14 +98,17 @@ def _repeated(x: Tensor, rows: int) -> Tensor:
 
 def _norm(norm: Module, h: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
-        return F.group_norm(h, norm.num_groups, norm.weight, norm.bias, norm.eps)
+        dtype = torch.float32 if h.is_cpu else h.dtype  # the CPU's half-precision kernel is three times slower
+        return F.group_norm(h.to(dtype), norm.num_groups, norm.weight.to(dtype), norm.bias.to(dtype), norm.eps).to(
+            h.dtype
+        )
     # Moments per channel first: those read channels-last memory in order, which a group's own reduction does not.
     x = h.float()
     moments = torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]).unflatten(2, (norm.num_groups, -1))
     mean, square = moments.mean(3, keepdim=True).expand_as(moments).flatten(2)
     scale = norm.weight * torch.rsqrt((square - mean.square()).clamp(min=0) + norm.eps)
     shift = norm.bias - mean * scale
-    return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)  # type: ignore[no-any-return]
+    return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)
 
 
 def _resnet(block: Module, x: Tensor, time: Tensor | None = None) -> Tensor:
@@ -149,7 +152,7 @@ def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
 
 def _upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
     if tuple(size) != (2 * h.shape[2], 2 * h.shape[3]):
-        return conv(F.interpolate(h, size=size))  # type: ignore[no-any-return]
+        return conv(F.interpolate(h, size=size))
     # Doubling pixels and then a 3x3 convolution is one transposed 4x4 convolution, with 4/9 of the products.
     kernel = F.pad(conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
     kernel = F.avg_pool2d(kernel, 2, stride=1, divisor_override=1).contiguous(memory_format=torch.channels_last)
@@ -157,4 +160,4 @@ def _upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def _finish(network: Module, h: Tensor) -> Tensor:
-    return network.conv_out(F.silu(_norm(network.conv_norm_out, h)))  # type: ignore[no-any-return]
+    return network.conv_out(F.silu(_norm(network.conv_norm_out, h)))
