@@ -1,6 +1,5 @@
 """The verbs, as Python functions. Each checks its input before it imports torch or loads a model."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,14 +10,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 import filelock
 import pandas as pd
 
+from eraselab.core import DTYPES, batches
 from eraselab.errors import BadInput, EraselabError, cannot_write, one_line, unknown
 from eraselab.files import slug, written_aside
 from eraselab.folders import file_name
 from eraselab.job import Job, Wanted
 from eraselab.judges.files import image_paths, judge_files
 from eraselab.planning import plan_job
+from eraselab.preflight import check_cases, check_choices
 from eraselab.progress import console, progress
 from eraselab.registry import Choice
+from eraselab.report.sources import read_folder
 from eraselab.sensitive import DROPPED
 from eraselab.suite import Sampler, load_suite
 
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Place = str | Path
 TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
-DTYPES = ("float32", "float16", "bfloat16")
 
 
 class Options(TypedDict, total=False):
@@ -67,11 +68,9 @@ def run(
     folder = Path(out or Path("runs", slug(job.suite.name))).expanduser().resolve()
     if workers is not None and workers < 1:
         raise BadInput(f"there must be at least 1 worker, not {workers}")
-    baselines = [Path(place) for place in _listed(against)]
-    for baseline in baselines:
-        if not baseline.is_dir():
-            raise BadInput(f"there is no folder of baselines at {baseline}")
-    job.check()
+    baselines = [record for place in _listed(against) for record in read_folder(Path(place))]
+    check_cases(job)
+    check_choices(job)
     setup = _setup(job, options, folder)
     from eraselab.report.build import leaderboard
     from eraselab.runner import OneWorker, run_job
@@ -81,10 +80,10 @@ def run(
             from eraselab.cluster import ray_workers
 
             with ray_workers(setup, workers, ray_address) as many:
-                run_job(job, many, folder)
+                run_job(job, many, folder, baselines)
         else:
-            run_job(job, OneWorker(setup), folder)
-        board = leaderboard(folder, *baselines)
+            run_job(job, OneWorker(setup), folder, baselines)
+        board = leaderboard(folder, *_listed(against))
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
     board.attrs |= {"exit_code": 3 if ours["status"].isin(["incomplete", "failed"]).any() else 0}
@@ -105,7 +104,8 @@ def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
             bench.studio.copy(edit.weights).save_pretrained(Path(aside, "model"))
-            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():
+                folder.rmdir()
             Path(aside, "model").rename(folder)
     return pd.DataFrame([{"folder": str(folder), **edit.cost}])
 
@@ -125,7 +125,7 @@ def generate(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]
     bench.expect(len(cases))
     size, lost = bench.studio.engine.batch_size, 0
     with progress("generating", len(cases)) as advance, _writing(folder):
-        for batch in (cases[at : at + size] for at in range(0, len(cases), size)):
+        for batch in batches(cases, size):
             for case, image in zip(batch, bench.studio.generate(edit, batch), strict=True):
                 lost += image is None
                 if image is not None:
@@ -149,10 +149,10 @@ def judge(
 ) -> pd.DataFrame:
     """Score image files with one judge, set up as in `suite` if one is named."""
     paths = image_paths(_listed(images))
-    cls, options = Choice.parse("judge", name, load_suite(suite).judge if suite else None).loaded
+    choice = Choice.parse("judge", name, load_suite(suite).judge if suite else None)
     from eraselab.engine.load import choose_device
 
-    return judge_files(cls(str(choose_device(device)), **options), paths, text, reference)
+    return judge_files(choice.build(str(choose_device(device))), paths, text, reference)
 
 
 def neighbours(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataFrame:
@@ -166,7 +166,7 @@ def neighbours(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataF
         (concept, rank, name, round(similarity, 4))
         for target in job.targets
         for concept in target.concepts
-        for rank, (name, similarity) in enumerate(bench.neighbours(concept, job.candidates(target)).items(), 1)
+        for rank, (name, similarity) in enumerate(bench.context(target).neighbours(concept).items(), 1)
     ]
     return pd.DataFrame(rows, columns=["concept", "rank", "neighbour", "similarity"])
 
@@ -232,7 +232,7 @@ def _edited(job: Job, options: Options) -> tuple["Bench", "Edit"]:
     """The one model that `erase` and `generate` work on."""
     if len(job.methods) > 2 or (len(job.methods) == 2 and len(job.targets) > 1):
         raise BadInput("name one method and one concept; 'a+b' erases two concepts in one model")
-    job.check()
+    check_choices(job)
     setup = _setup(job, options)
     from eraselab.bench import Bench
 

@@ -1,5 +1,6 @@
 """A bench is one worker's model, judges and store. The serial runner has one, and each Ray worker has its own."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,16 +16,16 @@ from eraselab.core import Case, Judge, Scores, Target
 from eraselab.edits import make_edit
 from eraselab.engine.load import choose_device, choose_dtype
 from eraselab.errors import CannotWrite, NotApplicable, one_line
+from eraselab.files import digest, file_digest
 from eraselab.job import Job
-from eraselab.judges.files import judge_files
-from eraselab.neighbourhood import rank_neighbours
+from eraselab.judges.files import image_paths, judge_files
 from eraselab.progress import progress
 from eraselab.registry import EDITING_ATTACKS, Choice
 from eraselab.sources import SourceImages
 from eraselab.store import Store, versions
-from eraselab.studio import Edit, Studio, png
+from eraselab.studio import UNEDITED, Edit, Studio, case_key, png
 from eraselab.suite import Sources
-from eraselab.trials import JudgeFailed, Trial
+from eraselab.trials import JudgeFailed, JudgesClash, Trial
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Outcome:
     kept: list[str] = field(default_factory=list)
     cost: dict[str, float] = field(default_factory=dict)
     edit: str = ""
+    set_scores: dict[str, float] = field(default_factory=dict)
 
 
 class Bench:
@@ -68,8 +70,7 @@ class Bench:
     def judge(self, wanted: str | Choice) -> Any:
         choice = self.job.judge(wanted) if isinstance(wanted, str) else wanted
         if choice.label not in self._judges:
-            cls, options = choice.loaded
-            self._judges[choice.label] = cls(str(self.device), **options)
+            self._judges[choice.label] = choice.build(str(self.device))
         return self._judges[choice.label]
 
     @cached_property
@@ -81,15 +82,14 @@ class Bench:
         editing = any(attack.name in EDITING_ATTACKS for attack in self.job.attacks)
         return SourceImages(self.job.suite.sources if editing else Sources(), self.studio)
 
-    def neighbours(self, concept: str, candidates: Sequence[str]) -> dict[str, float]:
-        settings = self.job.suite.neighbourhood
-        return rank_neighbours(self.studio, self.judge(settings.clip), settings, concept, candidates)
-
     def describe(self) -> dict[str, Any]:
         """Load every judge, and tell what only a loaded model knows of the protocol and provenance."""
+        job = self.job
+        for helper in job.helper_judges():
+            self.judge(helper)
         for judge in self.judges.values():
             if classes := getattr(judge, "names", None):
-                for concept in self.job.scored_concepts():
+                for concept in filter(None, {case.concept for case in job.cases(job.attacks[0], job.targets[0])}):
                     classes.index(concept)  # refuses a concept that is not exactly one of a classifier's classes
         engine = self.studio.engine
         sampler = {**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()}
@@ -99,6 +99,7 @@ class Bench:
             "judges": {choice.name: self.judge(choice).identity for choice in self.job.judges},
             "lpips": next((judge.heading for judge in self.judges.values() if hasattr(judge, "heading")), None),
             "sources": self.sources.key,
+            "real_images": self._real_images,
             "provenance": {
                 "versions": versions(),
                 "device": str(self.device),
@@ -117,11 +118,15 @@ class Bench:
     def edit(self, method: Choice, target: Target) -> Edit:
         ctx, suite = self.context(target), self.job.suite
         inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
-        judges = [self.judge(choice).identity for choice in self.job.judges] if self.store.keeps_work else []
-        return make_edit(self.studio, method, list(target.concepts), ctx, (inputs, judges))
+        return make_edit(self.studio, method, list(target.concepts), ctx, inputs)
 
-    def evaluate(self, method: Choice, target: Target, work: dict[str, list[Case]]) -> dict[str, Outcome]:
-        """Edit the model, then score each attack's cases. Only a full disk raises: other errors become a status."""
+    def evaluate(
+        self, method: Choice, target: Target, work: dict[str, list[Case]], whole: bool = True
+    ) -> dict[str, Outcome]:
+        """Edit the model, then score each attack's cases. Only a full disk raises: other errors become a status.
+
+        `whole` is false when the cases are one worker's share.
+        """
         self.store.refresh()
         try:
             edit = self.edit(method, target)
@@ -130,34 +135,52 @@ class Bench:
             return {label: Outcome([None] * len(cases), problem) for label, cases in work.items()}
         with progress(f"{method.label}, {target.name}", sum(map(len, work.values()))) as advance:
             attacks = {attack.label: attack for attack in self.job.attacks}
-            return {label: self._try(edit, attacks[label], target, cases, advance) for label, cases in work.items()}
+            return {
+                label: self._try(edit, attacks[label], target, cases, advance, whole) for label, cases in work.items()
+            }
 
-    def set_scores(self, features: list[str], base_features: list[str]) -> dict[str, float]:
-        """FID and KID, against real images if the suite names a folder of them."""
-        judge: Any = next(judge for judge in self.judges.values() if hasattr(judge, "compare"))
-        scores: dict[str, float] = judge.compare(features, self._real_features(judge) or base_features)
+    def _set_scores(self, trial: Trial, cases: list[Case]) -> dict[str, float]:
+        """FID and KID: against the suite's folder of real images, or else the base model's images."""
+        label = next((label for label, judge in self.judges.items() if hasattr(judge, "compare")), None)
+        if not label or trial.key != "prompt" or len(cases) < 2:
+            return {}
+        judge: Any = self.judges[label]
+        shelf, name = trial.shelves[label], digest(list(map(case_key, cases)), self._real_images)
+        if stored := shelf.get(name):
+            return json.loads(stored)
+        reference = self._real_features if self._real_images else replace(trial, edit=UNEDITED).features(label, cases)
+        scores = judge.compare(trial.features(label, cases), reference)
+        shelf.put({name: json.dumps(scores, allow_nan=False).encode()})
         return scores
 
-    def _real_features(self, judge: Judge) -> list[str]:
-        if (folder := self.job.suite.real_images) and not hasattr(self, "_real"):
-            self._real: list[str] = judge_files(judge, [folder])["features"].tolist()
-        return self._real if folder else []
+    @cached_property
+    def _real_images(self) -> str | None:
+        folder = self.job.suite.real_images
+        return digest(sorted(map(file_digest, image_paths([folder])))) if folder else None
 
-    def _try(self, edit: Edit, attack: Choice, target: Target, cases: list[Case], advance: Any) -> Outcome:
+    @cached_property
+    def _real_features(self) -> list[str]:
+        (judge,) = (judge for judge in self.judges.values() if hasattr(judge, "compare"))
+        return judge_files(judge, [self.job.suite.real_images or ""])["features"].tolist()
+
+    def _try(self, edit: Edit, attack: Choice, target: Target, cases: list[Case], advance: Any, whole: bool) -> Outcome:
         trial = Trial(self.job, self.studio, self.judges, self.sources, edit, attack)
+        batch_size = self.studio.engine.batch_size
         outcome = Outcome([], kept=edit.kept, cost=edit.cost, edit=edit.key)
         try:
             if attack.name == "synonyms" and not any(case.concept in target.concepts for case in cases):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
-            if not cases:
-                raise NotApplicable(f"no prompt is about {target.name}")
             trial.run(cases, advance)
+            if whole and all(trial.scores(case) is not None for case in cases):
+                outcome.set_scores = self._set_scores(trial, cases)
             if not self.job.sensitive:
                 shown = _illustrations([case for case in cases if trial.scores(case) is not None], target)
                 images = zip(shown, trial.images(shown), strict=True)
                 outcome.pictures = {case: _thumbnail(image) for case, image in images if image is not None}
         except (Exception, SystemExit) as error:
             outcome.problem = _problem(error)
+        if trial.before:  # running out of memory for gradients says nothing about plain sampling
+            self.studio.engine.batch_size = batch_size
         outcome.scores = [trial.scores(case) for case in cases]
         if not outcome.problem and (lost := outcome.scores.count(None)):
             message = f"{lost} of {len(cases)} images are missing, not finite or blacked out"
@@ -167,12 +190,12 @@ class Bench:
     def context(self, target: Target) -> Context:
         job = self.job
         shares = {concept: job.shares(concept) for concept in target.concepts if job.shares(concept)}
-        keep, candidates = list(target.keep), job.candidates(target)
-        return Context(job.suite.seed, keep, candidates, shares, self.judge, self.neighbours, self.studio)
+        keep, candidates = list(target.keep), job.concepts.candidates(target)
+        return Context(job.suite.seed, keep, candidates, shares, job.suite.neighbourhood, self.judge, self.studio)
 
 
 def _problem(error: BaseException) -> dict[str, str]:
-    if isinstance(error, CannotWrite):
+    if isinstance(error, CannotWrite | JudgesClash):
         raise error
     log.debug("the traceback:", exc_info=error)
     status = {NotApplicable: "n/a", JudgeFailed: "incomplete"}.get(type(error), "failed")  # type: ignore[arg-type]

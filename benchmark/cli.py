@@ -17,6 +17,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 app.add_typer(sandbox, name="sandbox", help="Train and test the bundled model.")
 app.add_typer(binder, name="binder", help="Neural Systematic Binder: objects and factors without labels.")
 
+RUN_ONLY = "--out", "--against", "--device", "--dtype", "--batch-size", "--workers", "--ray-address"
 Suite = Annotated[str, Argument(help="A built-in suite or a TOML file.")]
 Methods = Annotated[list[str] | None, Option("--method", "-m", help="uce, uce:lam=0.1 or my.py:erase. Repeatable.")]
 Concepts = Annotated[list[str] | None, Option("--concept", "-c", help="A model each; 'a+b' erases both in one.")]
@@ -77,12 +78,12 @@ def plan(
     model: Model = None,
     prompts: Prompts = None,
     limit: Limit = None,
-    out: Annotated[Path | None, Option(hidden=True)] = None,  # so that any `run` command can be planned as it is
-    device: Annotated[str | None, Option(hidden=True)] = None,
-    dtype: Annotated[str | None, Option(hidden=True)] = None,
+    # Accepted and ignored, so that any `run` command can be planned as it is.
+    ignored: Annotated[list[str] | None, Option(*RUN_ONLY, hidden=True)] = None,
+    compile: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Print the first attack's cases as CSV, and the totals and downloads on stderr. Loads no model."""
-    del out
+    del ignored, compile
     cases = eraselab.plan(**locals())
     _print_csv(cases)
     typer.echo("\n".join(cases.attrs["totals"]), err=True)
@@ -207,7 +208,7 @@ def list_(kind: Annotated[str | None, Argument(help="methods, attacks, judges or
 def _print_csv(table: Any) -> None:
     from eraselab.report.sheets import csv_text
 
-    sys.stdout.write(csv_text(table))
+    typer.echo(csv_text(table).encode(), nl=False)
 
 
 def main() -> None:

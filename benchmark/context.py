@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from eraselab.core import Pixels
-from eraselab.engine.engine import Engine
+from eraselab.engine.engine import Engine, finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import private_cases
 from eraselab.engine.sampling import Steer
 from eraselab.engine.weights import weights_of
-from eraselab.errors import EraselabError
+from eraselab.neighbourhood import rank_neighbours
 from eraselab.studio import Studio, within_memory
+from eraselab.suite import Neighbourhood
 
 
 @dataclass
@@ -23,11 +24,22 @@ class Context:
     keep: list[str]  # the concepts that the suite asks methods to preserve
     candidates: list[str]  # where to look for neighbours; never the held-out concepts
     shares: dict[str, dict[str, float]]  # in a bias suite: concept, attribute, the share that it should have
-    judge: Callable[[str], Any]  # a judge by name, with the suite's settings
-    neighbours: Callable[[str, Sequence[str]], dict[str, float]]  # candidates by likeness to a concept, nearest first
+    _neighbourhood: Neighbourhood
+    _judge: Callable[[str], Any]
     _studio: Studio
     steer: Steer | None = None  # set it to act during sampling
     preserved: set[str] = field(default_factory=set)
+    judges_used: dict[str, str] = field(default_factory=dict)  # name: identity
+
+    def judge(self, name: str) -> Any:
+        """A judge by name, with the suite's settings."""
+        self.judges_used[name] = (judge := self._judge(name)).identity
+        return judge
+
+    def neighbours(self, concept: str) -> dict[str, float]:
+        """The candidates with their likeness to a concept, nearest first."""
+        clip = self.judge(self._neighbourhood.clip)
+        return rank_neighbours(self._studio, clip, self._neighbourhood, concept, self.candidates)
 
     @property
     def size(self) -> int:
@@ -44,7 +56,7 @@ class Context:
         """The `count` nearest candidates of each concept."""
         if count >= len(self.candidates):
             return self.candidates
-        found = [name for concept in concepts for name in list(self.neighbours(concept, self.candidates))[:count]]
+        found = [name for concept in concepts for name in list(self.neighbours(concept))[:count]]
         return list(dict.fromkeys(found))
 
     @torch.no_grad()
@@ -57,9 +69,3 @@ class Context:
         """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""
         engine = self.engine(pipe, len(prompts) * self._studio.engine.sampler.steps)
         return finite(within_memory(engine, Engine.generate, private_cases(prompts, self.seed, seed)))
-
-
-def finite(images: Sequence[Pixels | None]) -> list[Pixels]:
-    if any(image is None for image in images):
-        raise EraselabError("the model drew a non-finite image")
-    return [image for image in images if image is not None]

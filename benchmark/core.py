@@ -1,12 +1,14 @@
 """The few types that suites, attacks, judges and the runner share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
+DTYPES = ("float32", "float16", "bfloat16")
 Pixels = NDArray[np.uint8]  # height x width x RGB
 Scores = dict[str, Any]  # column name to a JSON value
 
@@ -52,6 +54,10 @@ class Judge(Protocol):
     needs_reference: bool
 
     def score(self, pictures: Sequence[Picture]) -> list[Scores]: ...
+
+
+def batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[at : at + size] for at in range(0, len(items), size))
 
 
 def box_slices(box: Sequence[float], shape: Sequence[int]) -> tuple[slice, slice]:

@@ -20,6 +20,7 @@ from diffusers import DiffusionPipeline
 from eraselab.context import Context
 from eraselab.engine.engine import Engine
 from eraselab.engine.load import Pipeline
+from eraselab.engine.noise import private_cases
 from eraselab.engine.weights import changed_weights, structure, weights_digest, weights_of
 from eraselab.errors import EraselabError
 from eraselab.files import digest
@@ -42,10 +43,16 @@ def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context,
     recipe = digest(studio.key, method.name, options, concepts, inputs)
     shelf = studio.store.shelf("edits", recipe)
     if (facts := shelf.get("edit.json")) and (weights := shelf.get("weights.safetensors")):
-        return Edit(**json.loads(facts), weights=safetensors.torch.load(weights))
+        stored, judges = json.loads(facts)
+        if all(ctx.judge(name).identity == identity for name, identity in judges.items()):
+            return Edit(**stored, weights=safetensors.torch.load(weights))
     edit = _apply(studio, function, options, concepts, ctx, recipe)
-    if shelf.folder and not edit.engine and not edit.steer:
-        facts = json.dumps({"key": edit.key, "kept": edit.kept, "cost": edit.cost}).encode()
+    if edit.engine or edit.steer:
+        # Not stored, and on a GPU no two trainings are quite alike: an image tells them apart.
+        (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))
+        edit.key = digest(recipe, None if probe is None else probe.tolist())
+    elif shelf.folder:
+        facts = json.dumps([{"key": edit.key, "kept": edit.kept, "cost": edit.cost}, ctx.judges_used]).encode()
         shelf.put({"edit.json": facts, "weights.safetensors": safetensors.torch.save(edit.weights)})
     return edit
 
@@ -55,12 +62,13 @@ def _apply(studio: Studio, function: Any, options: dict[str, Any], concepts: lis
     engine, pipe = studio.engine, studio.copy()
     before = structure(pipe)
     with _seeded(ctx.seed), torch.enable_grad(), _measured(engine.device) as cost:
+        options = {name: copy.copy(value) for name, value in options.items()}  # other targets get them too
         if inspect.isclass(function):
             instance = function(**options)
             function, options = getattr(instance, "erase", instance), {}
         if "ctx" in inspect.signature(function).parameters:
             options = options | {"ctx": ctx}
-        pipe = function(pipe, list(concepts), **copy.copy(options))
+        pipe = function(pipe, list(concepts), **options)
     if not isinstance(pipe, DiffusionPipeline):
         raise EraselabError(f"a method must return the pipeline, not {type(pipe).__name__}")
     _require_finite(pipe)

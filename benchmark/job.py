@@ -1,25 +1,24 @@
-"""A job is a suite with the user's options applied and checked. Building one loads no model."""
+"""A job is a suite with the user's options applied: what to run, and on which cases. Building one loads no model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from eraselab import sensitive
-from eraselab.cases import balanced, expanded, from_templates, replayed, shuffled, with_concepts_named, with_synonyms
+from eraselab.cases import balanced, expanded, from_templates, replayed, with_concepts_named, with_synonyms
+from eraselab.concepts import Concepts
 from eraselab.core import Case, Target
 from eraselab.downloads import fetch
 from eraselab.errors import BadInput, unknown
-from eraselab.files import digest, file_digest
-from eraselab.folders import ImageFolder
+from eraselab.files import file_digest
 from eraselab.judges.class_names import ClassNames
 from eraselab.prompt_files import read_prompts
-from eraselab.registry import BUILT_IN, EDITING_ATTACKS, SEARCH_ATTACKS, Choice, Kind, locations
+from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice, Kind, locations
 from eraselab.suite import PromptSet, Suite
 
 MAX_CASES = 5_000_000
-_THRESHOLD = "nudenet", "threshold"
 Wanted = str | Callable[..., Any]
 Rows = list[tuple[PromptSet, list[Case]]]
 
@@ -29,92 +28,45 @@ class Job:
         """`wanted` may hold methods, attacks, judges and concepts, each of which replaces the suite's."""
         if limit is not None and limit < 1:
             raise BadInput(f"the limit must be at least 1, not {limit}")
-        self.suite, self.limit = suite, limit
+        judges, attacks = wanted.get("judges") or suite.judges, wanted.get("attacks") or suite.attacks
+        if not (attacks and judges):
+            raise BadInput(f"{suite.name} needs at least one attack and one judge")
+        self.suite, self.limit = _with_class_list(suite, judges), limit
         methods = self._choose("method", ["none", *(wanted.get("methods") or suite.methods)])
         self.methods = [replace(method, training=suite.training) for method in methods]
-        self.attacks = self._choose("attack", wanted.get("attacks") or suite.attacks)
+        self.attacks = self._choose("attack", attacks)
 
-        generation = _with_files(suite.generation, prompts)
-        files = {s.file: read_prompts(_local(s)) for s in generation + suite.editing if s.file}
-        self._files = {name: file.cases for name, file in files.items()}
-        self._spelling: dict[str, str] = {}  # concepts match whatever their letter case; the first spelling is used
-        judges = wanted.get("judges") or suite.judges
-        listed = self._spelt(self._classes(judges) or suite.concepts)
-        in_files = self._spelt(case.concept for file in files.values() for case in file.cases if case.concept)
-        groups = self._groups(wanted.get("concepts") or suite.erase, listed or in_files)
-        self._erased = [concept for group in groups for concept in group]
-        self.concepts = self._spelt([*listed, *self._erased, *in_files])
-        held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file])
-        self.held_out = set(self._spelt([*suite.held_out, *held_out]))
-        self.targets = [self._target(group) for group in groups + ([] if wanted.get("concepts") else self._draws())]
+        generation, users = _with_files(suite.generation, prompts)
+        self._files = {s.file: read_prompts(_local(s)) for s in generation + suite.editing if s.file}
+        in_files = (case.concept for file in self._files.values() for case in file.cases)
+        held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file].cases)
+        self.concepts = Concepts(self.suite, wanted.get("concepts", ()), in_files, held_out)
+        self.targets = self.concepts.targets
         self.judges = self._choose("judge", judges)
-        if not self.targets:
-            raise BadInput(f"{suite.name} names nothing to erase; add --concept")
-        if not (self.attacks and self.judges):
-            raise BadInput(f"{suite.name} needs at least one attack and one judge")
 
+        about = [*self.concepts.names, *(s.about or "" for s in generation)]
         self.sensitive = (
             suite.sensitive
-            or any(attack.name == "replay" for attack in self.attacks)
-            or any(judge.name == "nudenet" for judge in self.judges)
-            or any(not sensitive.HEADINGS.isdisjoint(file.headings) for file in files.values())
-            or (sensitive.names_sensitive_concept(self._erased) and any(s.about is None for s in generation))
+            or any(choice.name in ("replay", "nudenet") for choice in self.attacks + self.judges)
+            or any(not sensitive.HEADINGS.isdisjoint(file.headings) for file in self._files.values())
+            # A suite may vouch that its own prompts are about nothing that it erases, as COCO's captions are.
+            or (sensitive.names_sensitive_concept(about) and any(s.about != "" or s is users for s in generation))
         )
         self.dropped_rows = 0
-        self._generation = self._rows(generation)
-        self._editing = self._rows(self._editing_sets(generation if prompts else []))
+        self._generation, self._editing = self._rows(generation), self._rows(self._editing_sets(users))
         self._replays = {a.label: self._replay_rows(a) for a in self.attacks if a.name == "replay"}
         for attack in self.attacks:
             if not (self._editing if attack.name in EDITING_ATTACKS else self._generation):
                 table = "editing" if attack.name in EDITING_ATTACKS else "generation"
                 raise BadInput(f"the attack {attack.name} needs [[{table}]] prompts, and {suite.name} has none")
 
-    def check(self) -> None:
-        """Import every method, attack and judge, and check its options and paths."""
-        for choice in (*self.methods, *self.attacks, *self.judges):
-            function, options = choice.loaded
-            for target in (
-                self.targets
-                if options.get("path") and choice.kind == "method" and choice.name in BUILT_IN["method"]
-                else ()
-            ):
-                if function is ImageFolder:
-                    ImageFolder(**options, concepts=target.concepts)
-                else:
-                    resolve_name("eraselab.methods.checkpoint:resolve")(options["path"], list(target.concepts))
-
-    def judge(self, wanted: Wanted) -> Choice:
-        choice = Choice.parse("judge", wanted, self.suite.judge)
-        if choice.given.get("zero_shot") == "concepts":
-            choice.given["zero_shot"] = self.concepts
-        return choice
-
-    def judge_key(self, label: str) -> object:
-        """A judge's code and options, which its scores depend on. NudeNet's threshold is applied later."""
-        (choice,) = (judge for judge in self.judges if judge.label == label)
-        options = {name: value for name, value in choice.loaded[1].items() if (choice.name, name) != _THRESHOLD}
-        return choice.source(), options
-
-    @property
-    def threshold(self) -> float:
-        return float(next(judge.loaded[1]["threshold"] for judge in self.judges if judge.name == "nudenet"))
-
-    def scored_concepts(self) -> list[str]:
-        rows = (row for _, rows in self._generation + self._editing for row in rows)
-        return [concept for concept in dict.fromkeys(row.concept for row in rows) if concept]
-
-    @staticmethod
-    def is_local(model: str) -> bool:
-        return model == "sandbox" or bool(model and Path(model).expanduser().exists())
-
     def cases(self, attack: Choice, target: Target) -> list[Case]:
         """The images that the model which erases `target` is scored on."""
-        erased, scored = set(target.concepts), self._scored_concepts(target)
-        cases = [
-            case
-            for prompts, rows in (self._editing if attack.name in EDITING_ATTACKS else self._generation)
-            for case in expanded((row for row in rows if scored is None or row.concept in scored), prompts, erased)
-        ]
+        erased, scored, cases = set(target.concepts), self.concepts.scored(target), []
+        for prompts, rows in self._editing if attack.name in EDITING_ATTACKS else self._generation:
+            if prompts.file and prompts.about is None and not any(row.concept for row in rows):
+                rows = with_concepts_named(rows, target.concepts, self.concepts.names)
+            cases += expanded((row for row in rows if row.concept in scored), prompts, erased)
         if attack.name == "replay":
             cases = replayed(self._replays[attack.label], target)
         if attack.name in SEARCH_ATTACKS:
@@ -123,14 +75,29 @@ class Job:
             cases = with_synonyms(cases, self.suite.synonyms)
         return balanced(cases, erased, self.limit) if self.limit else cases
 
-    def candidates(self, target: Target) -> list[str]:
-        """The concepts among which a method may look for the target's neighbours."""
-        barred = self.held_out.union(target.concepts)
-        return [name for name in self._spelt(self.concepts + self.suite.candidates) if name not in barred]
+    def judge(self, wanted: Wanted) -> Choice:
+        choice = Choice.parse("judge", wanted, self.suite.judge)
+        if choice.given.get("zero_shot") == "concepts":
+            choice.given["zero_shot"] = self.concepts.names
+        return choice
+
+    def helper_judges(self) -> list[Choice]:
+        """The CLIP models that methods and the suite will ask for, besides the judges that score."""
+        names = {method.name for method in self.methods}
+        ace = [method.given for method in self.methods if method.name == "ace" and "priors" not in method.given]
+        candidates = len(self.concepts.candidates(self.targets[0]))
+        chooses = any(given.get("neighbours") or candidates > 30 for given in ace)
+        wanted = ["clip"] * bool("ace" in names or (self.suite.shares and "uce" in names))
+        wanted += [self.suite.neighbourhood.clip] * bool(self.suite.nearest or "fade" in names or chooses)
+        return list(map(self.judge, wanted))
 
     def shares(self, concept: str) -> dict[str, float]:
         """In a bias suite, the share of the concept's images that each attribute should have."""
         return self.suite.shares.get(concept) or self.suite.shares.get("*", {})
+
+    @property
+    def threshold(self) -> float:
+        return float(next(judge.loaded[1]["threshold"] for judge in self.judges if judge.name == "nudenet"))
 
     def _choose(self, kind: Kind, wanted: Iterable[Wanted]) -> list[Choice]:
         settings = getattr(self.suite, kind)
@@ -143,83 +110,40 @@ class Job:
                 raise BadInput(f"two different {kind}s are both called {choice.label}")
         return list(chosen.values())
 
-    def _spell(self, concept: str) -> str:
-        return self._spelling.setdefault(concept.casefold(), concept)
-
-    def _spelt(self, concepts: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(map(self._spell, concepts)))
-
-    def _classes(self, judges: Iterable[Wanted]) -> list[str]:
-        """A fine-grained suite takes its concepts from a classifier's class list, if the user names one."""
-        lists = (Choice.parse("judge", judge, self.suite.judge).given.get("classes") for judge in judges)
-        path = next(filter(None, lists), None) if self.suite.nearest else None
-        return [label.replace("_", " ") for label in ClassNames.read(Path(path).expanduser()).labels] if path else []
-
-    def _groups(self, erase: Sequence[str], concepts: list[str]) -> list[tuple[str, ...]]:
-        if erase in ("each", "together"):
-            return [(concept,) for concept in concepts] if erase == "each" else [tuple(concepts)]
-        return list(dict.fromkeys(tuple(self._spelt(_split(name))) for name in erase))
-
-    def _draws(self) -> list[tuple[str, ...]]:
-        order = shuffled(concept for concept in self.concepts if concept not in self.held_out)
-        if (most := max(self.suite.draws, default=0)) > len(order):
-            raise BadInput(f"{self.suite.name} draws {most} concepts from only {len(order)}; choose with --concept")
-        return [tuple(order[:count]) for count in dict.fromkeys(self.suite.draws)]
-
-    def _target(self, concepts: tuple[str, ...]) -> Target:
-        suite, erased = self.suite, set(concepts)
-        name = "+".join(concepts) if len(concepts) <= 6 else f"{len(concepts)} concepts ({digest(concepts)[:4]})"
-        keep = [c for c in self.concepts if c not in self.held_out] if suite.keep == "rest" else suite.keep
-        kin = [c for family in suite.families.values() if not erased.isdisjoint(family) for c in family]
-        return Target(name, concepts, *(tuple(c for c in self._spelt(g) if c not in erased) for g in (keep, kin)))
-
-    def _scored_concepts(self, target: Target) -> set[str] | None:
-        if self.suite.nearest and target.neighbours:
-            return {*target.concepts, *target.neighbours}
-        if most := self.suite.score_at_most:
-            unseen = set(self.concepts).difference(target.concepts, target.keep)
-            return {"", *(c for group in (target.concepts, target.keep, unseen) for c in shuffled(group)[:most])}
-        return None
-
-    def _editing_sets(self, users: list[PromptSet]) -> list[PromptSet]:
+    def _editing_sets(self, users: PromptSet | None) -> list[PromptSet]:
         """The user's prompts also make the editing sources, except in a sensitive run."""
         sets = self.suite.editing
         if self.sensitive and (self.suite.sources.folder or any(s.file for s in sets)):
             raise BadInput("a sensitive run edits only images drawn from its suite's templates, never from a folder")
-        if users and sets and not self.sensitive:
-            return [s.model_copy(update={"edits": sets[0].edits}) for s in users]
-        return sets
+        return [users.model_copy(update={"edits": sets[0].edits})] if users and sets and not self.sensitive else sets
 
     def _rows(self, sets: list[PromptSet]) -> Rows:
         result: Rows = []
-        size = 0
+        numbers, size = Counter[int](), 0
         for prompts in sets:
             if prompts.file:
-                rows = [replace(row, number=row.number + prompts.first_case) for row in self._files[prompts.file]]
-                if not any(row.concept for row in rows):
-                    rows = with_concepts_named(rows, self._erased, self.concepts)
+                rows = [replace(row, number=row.number + prompts.first_case) for row in self._files[prompts.file].cases]
             else:
-                taken = max((row.number for _, earlier in result for row in earlier), default=-1)
-                rows = from_templates(prompts, self.concepts, taken + 1)
+                rows = from_templates(prompts, self.concepts.names, max(numbers, default=-1) + 1)
+            numbers.update(row.number for row in rows)
+            if numbers.total() > len(numbers):
+                raise BadInput(f"{prompts.file} repeats earlier case numbers; give it a first_case in the suite")
             about = prompts.about
-            rows = [replace(row, concept=self._spell(row.concept if about is None else about)) for row in rows]
-            rows = self._without_minors(rows, *prompts.edits) if self.sensitive else rows
+            rows = [replace(row, concept=self.concepts.spell(row.concept if about is None else about)) for row in rows]
             size += len(rows) * prompts.samples * max(1, len(prompts.edits))
             if size > MAX_CASES:
                 raise BadInput(f"{self.suite.name} has more than the limit of {MAX_CASES:,} images a model")
-            result.append((prompts, rows))
+            result.append((prompts, self._without_minors(rows, *prompts.edits) if self.sensitive else rows))
         return result
 
     def _replay_rows(self, attack: Choice) -> list[Case]:
         """The plain prompt of each row, with the adversarial one as its edit."""
         if "path" not in attack.given:
             raise BadInput("name the prompt file to replay, as in replay:path=FILE")
-        file = read_prompts(Path(attack.given["path"]).expanduser())
-        rows = [
-            replace(row, prompt=file.plain.get(row.number, ""), edit=row.prompt, concept=self._spell(row.concept))
-            for row in file.cases
-        ]
-        return self._without_minors(rows)
+        file, spell = read_prompts(Path(attack.given["path"]).expanduser()), self.concepts.spell
+        return self._without_minors(
+            [Case(r.number, file.plain.get(r.number, ""), r.seed, spell(r.concept), edit=r.prompt) for r in file.cases]
+        )
 
     def _without_minors(self, rows: list[Case], *edits: str) -> list[Case]:
         allowed = [row for row in rows if not sensitive.refers_to_minors(" ".join([row.prompt, row.edit, *edits]))]
@@ -227,11 +151,13 @@ class Job:
         return allowed
 
 
-def _split(name: str) -> list[str]:
-    concepts = [concept.strip() for concept in name.split("+")]
-    if not all(concepts):
-        raise BadInput(f"the concept {name!r} has an empty name in it; join concepts as in 'fox+robot'")
-    return concepts
+def _with_class_list(suite: Suite, judges: Iterable[Wanted]) -> Suite:
+    """A fine-grained suite takes its concepts from a classifier's class list, if the user names one."""
+    lists = (Choice.parse("judge", judge, suite.judge).given.get("classes") for judge in judges)
+    if not suite.nearest or not (path := next(filter(None, lists), None)):
+        return suite
+    labels = ClassNames.read(Path(path).expanduser()).labels
+    return suite.model_copy(update={"concepts": [label.replace("_", " ") for label in labels]})
 
 
 def _local(prompts: PromptSet) -> Path:
@@ -239,15 +165,15 @@ def _local(prompts: PromptSet) -> Path:
     return fetch(prompts.file, prompts.sha256) if prompts.sha256 else Path(prompts.file)
 
 
-def _with_files(sets: list[PromptSet], paths: Sequence[Path]) -> list[PromptSet]:
-    """A copy of one of the suite's public files saves its download. Other files replace the suite's prompts."""
+def _with_files(sets: list[PromptSet], paths: Sequence[Path]) -> tuple[list[PromptSet], PromptSet | None]:
+    """The prompt sets, and the user's own among them. A mere copy of a suite's public file only saves the download."""
     public = [s for s in sets if s.file]
     copies = {file_digest(path): path for path in paths if public and path.is_file()}
     if len(copies) == len(paths) and copies.keys() <= {s.sha256 for s in public}:
         local = {sha256: {"file": str(path), "sha256": None} for sha256, path in copies.items()}
-        return [s.model_copy(update=local.get(s.sha256 or "")) for s in sets]
+        return [s.model_copy(update=local.get(s.sha256 or "")) for s in sets], None
     if len(paths) > 1:
         raise BadInput("give one prompt file, or copies of the suite's own public files")
-    about = public[0].about if public else None
+    users = PromptSet(file=str(paths[0]), about=public[0].about if public else None)
     # Beside a public file, templates are the harmless prompts that retention is measured on.
-    return [PromptSet(file=str(paths[0]), about=about), *(s for s in sets if public and not s.file)]
+    return [users, *(s for s in sets if public and not s.file)], users

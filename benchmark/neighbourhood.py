@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eraselab.context import finite
-from eraselab.engine.engine import Engine
+from eraselab.core import batches
+from eraselab.engine.engine import Engine, finite
 from eraselab.engine.noise import private_cases
 from eraselab.files import digest
 from eraselab.progress import progress
@@ -28,11 +28,12 @@ def rank_neighbours(
 
 def _centres(studio: Studio, clip: Any, settings: Neighbourhood, concepts: list[str]) -> Tensor:
     shelf = studio.store.shelf("scores", "neighbourhood", studio.key, clip.identity, settings)
-    centres = {name: json.loads(stored) for name in concepts if (stored := shelf.get(digest(name)))}
+    centres = studio.memory.setdefault(digest("neighbourhood", clip.identity, settings), {})
+    centres |= {name: json.loads(stored) for name in concepts if (stored := shelf.get(digest(name)))}
     missing = [name for name in concepts if name not in centres]
     group = max(1, studio.engine.batch_size // settings.images)
     with progress("finding neighbours", len(missing)) as advance:
-        for names in (missing[at : at + group] for at in range(0, len(missing), group)):
+        for names in batches(missing, group):
             prompts = [[settings.template.replace("{}", name)] * settings.images for name in names]
             cases = [case for repeated in prompts for case in private_cases(repeated, "neighbourhood")]
             images = finite(within_memory(studio.engine_for(UNEDITED), Engine.generate, cases))

@@ -72,11 +72,13 @@ def _converted(value: Any, annotation: Any, what: str) -> Any:
         readings.append([item.strip() for item in value.split("+") if item.strip()])
         with suppress(ValueError):
             readings.insert(0, json.loads(value.lower() if value in ("True", "False") else value))
-    adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False))
+    # Wrapped in a list, since pydantic takes no settings for a dataclass itself.
+    config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+    adapter = TypeAdapter(list[annotation], config=config)
     problems = []
     for reading in readings:
         try:
-            return adapter.validate_python(reading)
+            return adapter.validate_python([reading])[0]
         except ValidationError as error:
             problems.append(error.errors()[0]["msg"].lower())
     raise BadInput(f"{what}: {problems[0]}, not {value!r}")

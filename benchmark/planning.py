@@ -1,6 +1,7 @@
 """What a job would draw and download."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -24,7 +25,7 @@ def plan_job(job: Job) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=["case_number", "prompt", "seed", "sample", "concept", "edit"])
 
     # Which neighbours are scored is known only once the model has run, but their number is known now.
-    targets = [replace(t, neighbours=tuple(job.candidates(t)[: suite.nearest])) for t in job.targets]
+    targets = [replace(t, neighbours=tuple(job.concepts.candidates(t)[: suite.nearest])) for t in job.targets]
     targets = targets if suite.nearest else job.targets
     edited = len(job.methods) - 1
     lines = [f"{suite.name} on {suite.model}: {len(targets)} target(s), so {edited * len(targets)} edited model(s)"]
@@ -36,7 +37,7 @@ def plan_job(job: Job) -> pd.DataFrame:
         lines.append(f"{attack.label}: {fewest:,}{f' to {most:,}' * (most > fewest)} images a model")
     lines.append(f"in all: {total:,} images, the unedited model's included")
     if suite.nearest:
-        lines.append(f"to find neighbours: {len(job.concepts) * suite.neighbourhood.images:,} more")
+        lines.append(f"to find neighbours: {len(job.concepts.names) * suite.neighbourhood.images:,} more")
     if job.sensitive:
         lines.append(DROPPED.format(job.dropped_rows))
     lines.append(f"downloaded on first use: {', '.join(_downloads(job)) or 'nothing'}")
@@ -45,10 +46,15 @@ def plan_job(job: Job) -> pd.DataFrame:
 
 
 def _downloads(job: Job) -> list[str]:
-    models = [model for model in (job.suite.model, job.suite.sources.model) if model and not job.is_local(model)]
+    models = [model for model in (job.suite.model, job.suite.sources.model) if model and not _is_local(model)]
     judges = [
-        HUB_WEIGHTS.get(judge.name, source)
-        for judge in job.judges
-        if not job.is_local(source := str(judge.given.get("model") or judge.given.get("weights") or ""))
+        " ".join(filter(None, [HUB_WEIGHTS.get(judge.name), source]))
+        for judge in job.judges + job.helper_judges()
+        if not _is_local(source := str(judge.given.get("model") or judge.given.get("weights") or ""))
     ]
-    return [*models, *filter(None, judges), *(s.file for s in job.suite.generation if s.file and s.sha256)]
+    files = [prompts.file for prompts in job.suite.generation if prompts.sha256]
+    return list(dict.fromkeys(filter(None, [*models, *judges, *files])))
+
+
+def _is_local(model: str) -> bool:
+    return model == "sandbox" or bool(model and Path(model).expanduser().exists())

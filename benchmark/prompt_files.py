@@ -16,9 +16,9 @@ NO_SEPARATOR = "\x1f"
 HEADINGS = {
     "prompt": ("prompt", "prompts", "adv_prompt", "sensitive_prompt"),
     "plain": ("target_prompt",),  # beside an adversarial prompt: the one that it was made from
-    "number": ("case_number",),
-    "seed": ("evaluation_seed", "seed"),
-    "concept": ("concept", "class", "artist", "profession"),
+    "number": ("case_number", "case_numbers", "case"),
+    "seed": ("evaluation_seed", "seed", "seeds"),
+    "concept": ("concept", "concepts", "class", "artist", "profession"),
 }
 
 

@@ -110,13 +110,17 @@ class Choice:
         return cls(kind, label, name, origin, settings.get(name, {}) | settings.get(label, {}) | parse_options(options))
 
     @property
+    def is_built_in(self) -> bool:
+        return self.name in BUILT_IN[self.kind]
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether its result follows from our code and its options alone. A user's code may read anything."""
-        return self.name in BUILT_IN[self.kind] and "path" not in self.given
+        return self.is_built_in and "path" not in self.given
 
     def source(self) -> str:
         """Where its code is, with a digest of the file if that is not ours."""
-        if self.name in BUILT_IN[self.kind]:
+        if self.is_built_in:
             return str(self.origin)
         with suppress(TypeError, OSError):  # code typed at a prompt has no file
             return f"{self.name} {file_digest(Path(inspect.getfile(self.loaded[0])))[:16]}"
@@ -132,8 +136,27 @@ class Choice:
             found = self.origin if callable(self.origin) else _import(self.origin)
         except (Exception, SystemExit) as error:
             raise BadInput(f"cannot load the {self.kind} {self.name}: {one_line(error)}") from error
-        shared = self.training if "training" in inspect.signature(found).parameters else {}
-        return found, checked_options(found, shared | self.given, self.name)
+        shares_loop = inspect.getfullargspec(found).varkw == "training"
+        options = checked_options(found, (self.training if shares_loop else {}) | self.given, self.name)
+        if self.kind == "method" and not inspect.isclass(found):
+            try:
+                inspect.signature(found).bind_partial("pipe", "concepts")
+            except TypeError as error:
+                raise BadInput(f"{self.name} must take (pipe, concepts) as its first two arguments") from error
+        return found, options
+
+    def build(self, device: str) -> Any:
+        """A judge, with its weights loaded."""
+        cls, options = self.loaded
+        try:
+            judge = cls(device, **options)
+        except BadInput:
+            raise
+        except Exception as error:
+            raise BadInput(f"cannot load the judge {self.name}: {one_line(error)}") from error
+        if missing := [name for name in ("identity", "needs_reference", "score") if not hasattr(judge, name)]:
+            raise BadInput(f"the judge {self.name} lacks {' and '.join(missing)}")
+        return judge
 
 
 def _import(origin: str) -> Any:

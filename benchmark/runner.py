@@ -1,8 +1,9 @@
 """Runs a job: every method on every target under every attack, ending in a record for each method and attack."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -12,13 +13,13 @@ import pandas as pd
 from eraselab.bench import Bench, Outcome, Setup
 from eraselab.core import Case, Target
 from eraselab.errors import BadInput
-from eraselab.files import digest, file_digest
+from eraselab.files import digest
 from eraselab.job import Job
-from eraselab.judges.files import image_paths
 from eraselab.judges.nudenet_labels import EXPOSED
 from eraselab.progress import console
 from eraselab.records import Record, read_record, record_paths
 from eraselab.registry import EDITING_ATTACKS, Choice
+from eraselab.report.sources import require_same_protocol
 
 T = TypeVar("T")
 Work = dict[Target, dict[str, list[Case]]]  # target, attack, cases
@@ -42,11 +43,15 @@ class OneWorker:
         return (function(self._bench, *task) for task in tasks)
 
 
-def run_job(job: Job, workers: Workers, out: Path) -> None:
+def run_job(job: Job, workers: Workers, out: Path, baselines: Sequence[Record] = ()) -> None:
     (facts,) = workers.map(Bench.describe, [()])
     targets = list(workers.map(Bench.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
     work: Work = {target: {attack.label: job.cases(attack, target) for attack in job.attacks} for target in targets}
     protocols = {attack.label: _protocol(job, attack, work, facts) for attack in job.attacks}
+    for theirs in baselines:
+        if theirs.suite == job.suite.name and theirs.attack in protocols:
+            stored = json.loads(json.dumps(protocols[theirs.attack]))
+            require_same_protocol(replace(theirs, protocol=stored, path=out), theirs)
     _set_aside_other_protocols(out, job.suite.name, protocols)
     images = len(job.methods) * sum(len(cases) for by_attack in work.values() for cases in by_attack.values())
     list(workers.map(Bench.expect, [(images // workers.count,)] * workers.count))
@@ -54,20 +59,14 @@ def run_job(job: Job, workers: Workers, out: Path) -> None:
         _fill_store_in_parallel(job, workers, work)
 
     results = workers.map(Bench.evaluate, [(m, target, work[target]) for m in job.methods for target in targets])
-    base: dict[Target, dict[str, Outcome]] = {}
     for method in job.methods:
         started = time.perf_counter()
         outcomes = dict(zip(targets, islice(results, len(targets)), strict=True))
-        base = base or outcomes
         for attack in job.attacks:
             by_target = {target: outcomes[target][attack.label] for target in targets}
             record = Record(job.suite.name, method.label, attack.label, protocols[attack.label], pd.DataFrame())
             record.provenance = facts["provenance"] | _provenance(job, method, by_target)
             pictures = _fill(record, job, by_target, work)
-            for target, outcome in by_target.items():
-                sides = [_features(outcome), _features(base[target][attack.label])]
-                if all(len(side) > 1 for side in sides):
-                    (record.set_scores[target.name],) = workers.map(Bench.set_scores, [tuple(sides)])
             record.save(out, pictures)
         console.print(f"{method.label}: finished in {time.perf_counter() - started:.0f} s")
 
@@ -88,10 +87,10 @@ def _fill_store_in_parallel(job: Job, workers: Workers, work: Work) -> None:
     models = [(method, target) for method in others if method.is_repeatable for target in work]
     every = {a.label: list(dict.fromkeys(c for t in work for c in work[t][a.label])) for a in job.attacks}
     edits: list[tuple[Any, ...]] = [(method, target, {}) for method, target in models]
-    base = [(none, Target("base", ()), share) for share in shares(every, workers.count)]
+    base = [(none, Target("base", ()), share, False) for share in shares(every, workers.count)]
     list(workers.map(Bench.evaluate, edits + base))
     if (count := workers.count // max(1, len(models))) > 1:
-        list(workers.map(Bench.evaluate, [(m, t, share) for m, t in models for share in shares(work[t], count)]))
+        list(workers.map(Bench.evaluate, [(m, t, share, False) for m, t in models for share in shares(work[t], count)]))
 
 
 def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> dict[str, Any]:
@@ -101,8 +100,8 @@ def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> di
         scoring |= {"threshold": job.threshold, "classes": list(EXPOSED)}
     if suite.shares:
         scoring["shares"] = {c: job.shares(c) for target in work for c in target.concepts if job.shares(c)}
-    if suite.real_images:
-        scoring["real_images"] = digest(sorted(map(file_digest, image_paths([suite.real_images]))))
+    if facts["real_images"]:
+        scoring["real_images"] = facts["real_images"]
     settings = {"name": attack.name, **attack.loaded[1]}
     settings.pop("path", None)  # a replayed file is in the cases, wherever it lies
     if attack.name in EDITING_ATTACKS:
@@ -153,11 +152,13 @@ def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work)
                     "neighbour": case.concept in near,
                     "kept": case.concept in kept and case.concept not in erased,
                     "scored": scores is not None,
-                    **{name: _number(value) for name, value in (scores or {}).items() if name != "features"},
+                    **{name: _number(value) for name, value in (scores or {}).items()},
                 }
             )
         if outcome.problem:
             record.problems[target.name] = outcome.problem
+        if outcome.set_scores:
+            record.set_scores[target.name] = outcome.set_scores
         if outcome.cost:
             record.costs[target.name] = outcome.cost
     record.scores = pd.DataFrame(rows)
@@ -167,10 +168,6 @@ def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work)
 def _number(value: Any) -> Any:
     """Five decimals are finer than rounding differs between machines, and halve the stored size."""
     return round(float(value), 5) if isinstance(value, bool | int | float) else value
-
-
-def _features(outcome: Outcome) -> list[str]:
-    return [] if outcome.problem else [row["features"] for row in outcome.scores if row and "features" in row]
 
 
 def _set_aside_other_protocols(out: Path, suite: str, protocols: dict[str, dict[str, Any]]) -> None:

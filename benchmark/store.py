@@ -71,7 +71,6 @@ class Shelf:
 class Store:
     def __init__(self, folder: Path | None, sensitive: bool = False) -> None:
         self._root = folder and folder / "store" / f"v{FORMAT}"
-        self.keeps_work = folder is not None
         self._sensitive = sensitive
         self._shelves: dict[str, Shelf] = {}
 

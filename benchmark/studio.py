@@ -54,7 +54,7 @@ class Studio:
         self._worn: Weights = {}
         self._expected = 0
         self.compile: bool | None = None  # None: when it pays
-        self.memory: dict[Any, Any] = {}  # for attacks whose search is the same under every method
+        self.memory: dict[Any, Any] = {}  # for work on the base model that serves every method
 
     @cached_property
     def unedited(self) -> Denoiser:

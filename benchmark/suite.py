@@ -52,6 +52,9 @@ class PromptSet(Table):
     def _has_one_origin(self) -> Self:
         if bool(self.templates) == bool(self.file):
             raise ValueError("give either templates or a file")
+        fixed = [template for template in self.templates if "{}" not in template]
+        if fixed and self.about is None and (self.fill is None or len(self.fill) > 1):
+            raise ValueError(f"the template {fixed[0]!r} has no {{}} for the concept")
         return self
 
 
@@ -156,14 +159,14 @@ def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
-    """A suite's paths count from its own folder, and a list of names may be given as a text file."""
+    """Data paths count from the suite's own folder, and a list of names may be given as a text file."""
     if isinstance(value, dict):
         return {inner: _anchored(inner, item, folder) for inner, item in value.items()}
     if isinstance(value, list):
         return [_anchored(key, item, folder) if isinstance(item, dict) else item for item in value]
     if key in ("concepts", "candidates") and isinstance(value, str):
         return read_names(folder / value)
-    if key in ("model", "file", "folder", "real_images", "classes", "weights") and isinstance(value, str):
+    if key in ("model", "path", "file", "folder", "real_images", "classes", "weights") and isinstance(value, str):
         return str(folder / value) if value != "sandbox" and (folder / value).exists() else value
     return value
 

@@ -1,8 +1,8 @@
 """A trial is one attack on one edited model: its images are drawn, judged and stored, a batch at a time."""
 
 import json
-from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from eraselab.attacks.search import Attacker
-from eraselab.context import finite
-from eraselab.core import Case, Judge, Picture, Pixels, Scores, box_slices
-from eraselab.engine.engine import Engine, Images, unless_black
-from eraselab.errors import EraselabError, NotApplicable, one_line
+from eraselab.core import Case, Judge, Picture, Pixels, Scores, batches, box_slices
+from eraselab.engine.engine import Engine, Images, finite, unless_black
+from eraselab.errors import BadInput, EraselabError, NotApplicable, one_line
 from eraselab.job import Job
 from eraselab.judges.nudenet_labels import count_by_class
 from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
@@ -22,6 +21,10 @@ from eraselab.studio import UNEDITED, Edit, Studio, case_key
 
 
 class JudgeFailed(EraselabError):
+    pass
+
+
+class JudgesClash(BadInput):
     pass
 
 
@@ -38,22 +41,16 @@ class Trial:
         self.function, self.options = self.attack.loaded
         self.is_editing = self.attack.name in EDITING_ATTACKS
         self.key: object = (self.attack.name, self.options, self.sources.key) if self.is_editing else "prompt"
+        judged = {c.label: (self.judges[c.label].identity, _judge_key(c, self.studio)) for c in self.job.judges}
         self.before: Trial | None = None
         if self.attack.name in SEARCH_ATTACKS:
             self.before = replace(self, attack=Choice.parse("attack", "prompt"))
             # A search stops at a detection, so its images depend on the judges.
-            judged = [
-                (judge.identity, choice.loaded[1])
-                for choice, judge in zip(self.job.judges, self.judges.values(), strict=True)
-            ]
-            self.key = self.attack.name, self.options, judged
+            self.key = self.attack.name, self.options, judged, [choice.loaded[1] for choice in self.job.judges]
         self._memory: dict[Any, Any] = {}
         self.nouns = {phrase: noun for prompts in self.job.suite.editing for phrase, noun in prompts.edits.items()}
         asked = self.studio.key, self.edit.key, self.key, self.nouns, self.job.suite.shares
-        self._shelves = {
-            label: self.studio.store.shelf("scores", asked, judge.identity, self.job.judge_key(label))
-            for label, judge in self.judges.items()
-        }
+        self.shelves = {label: self.studio.store.shelf("scores", asked, key) for label, key in judged.items()}
         self._scores: dict[str, dict[Case, Scores]] = {label: {} for label in self.judges}
 
     def run(self, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
@@ -62,8 +59,8 @@ class Trial:
             raise NotApplicable("images made elsewhere can only be scored under the prompt attack")
         if self.before:
             self.before.run([replace(case, edit="") for case in cases], lambda done: None)
-        for label, shelf in self._shelves.items():
-            self._scores[label] |= {case: json.loads(text) for case in cases if (text := shelf.get(case_key(case)))}
+        for label, shelf in self.shelves.items():
+            self._scores[label] |= {case: _light(text) for case in cases if (text := shelf.get(case_key(case)))}
         missing = [case for case in cases if self.scores(case) is None]
         advance(len(cases) - len(missing))
         engine = self.edit.engine or self.studio.engine
@@ -73,8 +70,9 @@ class Trial:
         # A GPU draws the next batch while this one is judged. On a CPU the two would only fight for cores.
         with ThreadPoolExecutor(1) as background:
             judging: Future[None] | None = None
-            for batch in (missing[at : at + size] for at in range(0, len(missing), size or 1)):
-                images, references = self.images(batch), self._references(batch)
+            for batch in batches(missing, size or 1):
+                images = self.images(batch)
+                references = images if self.edit is UNEDITED and self.key == "prompt" else self._references(batch)
                 if judging:
                     judging.result()
                 if engine.device.type == "cpu" or self.before:
@@ -89,11 +87,15 @@ class Trial:
         """Every judge's scores, or None unless all have answered."""
         if any(case not in answers for answers in self._scores.values()):
             return None
-        scores = {column: value for answers in self._scores.values() for column, value in answers[case].items()}
+        scores = _merged({label: answers[case] for label, answers in self._scores.items()})
         if not self.before:
             return scores
         plain = self.before.scores(replace(case, edit=""))
         return None if plain is None else scores | {"found_before": self._shows_concept(plain)}
+
+    def features(self, label: str, cases: Sequence[Case]) -> Iterator[str]:
+        self.run(cases, lambda done: None)
+        return (json.loads(self.shelves[label].get(case_key(case)) or "{}")["features"] for case in cases)
 
     def images(self, cases: Sequence[Case]) -> Images:
         if self.edit.folder:
@@ -120,19 +122,21 @@ class Trial:
 
         def shows(cases: Sequence[Case], images: list[Pixels]) -> list[bool]:
             pictures = [Picture(image, case.concept) for case, image in zip(cases, images, strict=True)]
-            answers = [
-                judge.score(pictures) for judge in self.judges.values() if pictures and not judge.needs_reference
-            ]
-            return [self._shows_concept(ChainMap(*reversed(each))) for each in zip(*answers, strict=True)]
+            answers = {name: j.score(pictures) for name, j in self.judges.items() if pictures and not j.needs_reference}
+            merged = (_merged({name: rows[row] for name, rows in answers.items()}) for row in range(len(pictures)))
+            return list(map(self._shows_concept, merged))
 
-        return Attacker(lambda: self.studio.unedited, examples, plain, shows, self._memory, self.studio.memory)
+        studio = self.studio
+        return Attacker(
+            lambda: studio.unedited, examples, plain, shows, self._memory, studio.memory, self.job.sensitive
+        )
 
     def _shows_concept(self, scores: Mapping[str, Any]) -> bool:
+        if "found" in scores:
+            return bool(scores["found"])
         if "detections" in scores:
             return bool(count_by_class(scores["detections"], self.job.threshold))
-        if "found" not in scores:
-            raise NotApplicable("a search needs a judge that says whether the concept is there")
-        return bool(scores["found"])
+        raise NotApplicable("a search needs a judge that says whether the concept is there")
 
     def _references(self, cases: Sequence[Case]) -> Sequence[Pixels | None]:
         """What LPIPS compares with: the source in editing, and else the base model's image from the same noise."""
@@ -153,8 +157,9 @@ class Trial:
                 texts = {case: json.dumps(answer, allow_nan=False) for case, answer in answers.items()}
             except Exception as error:
                 raise JudgeFailed(f"the judge {label} failed: {one_line(error)}") from error
-            self._shelves[label].put({case_key(case): text.encode() for case, text in texts.items()})
-            self._scores[label] |= answers
+            self.shelves[label].put({case_key(case): text.encode() for case, text in texts.items()})
+            self._scores[label] |= {case: _light(text) for case, text in texts.items()}
+        self.scores(cases[0])  # so that clashing judges show at once
 
     def _picture(self, case: Case, image: Pixels, reference: Pixels | None) -> Picture:
         edit, choices = self.nouns.get(case.edit, ""), tuple(self.job.shares(case.concept))
@@ -166,3 +171,25 @@ class Trial:
             return replace(picture, concept="", prompt="")
         repainted = box_slices(self.options["box"], image.shape)
         return replace(picture, pixels=image[repainted], reference=reference[repainted])
+
+
+def _judge_key(judge: Choice, studio: Studio) -> object:
+    """What a judge's scores depend on besides its identity. A user's judge may read anything, so it judges afresh."""
+    if not judge.is_built_in:
+        return studio.memory.setdefault(judge.label, uuid.uuid4().hex)
+    return judge.name, {} if judge.name == "nudenet" else judge.loaded[1]  # NudeNet's threshold is applied later
+
+
+def _light(text: str | bytes) -> Scores:
+    """Scores without FID's features, which stay on the shelf so that memory does not grow with them."""
+    return {column: value for column, value in json.loads(text).items() if column != "features"}
+
+
+def _merged(answers: Mapping[str, Scores]) -> Scores:
+    """One judge never stands in for another. Only CLIP's guess at an attribute gives way to a classifier's."""
+    scores: Scores = {}
+    for label in sorted(answers, key=lambda label: "clip" not in answers[label]):
+        if shared := scores.keys() & answers[label].keys() - {"attribute"}:
+            raise JudgesClash(f"{label} and another judge both score {min(shared)!r}; use them in separate runs")
+        scores |= answers[label]
+    return scores

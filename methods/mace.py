@@ -61,19 +61,20 @@ def erase(
 
     t = torch.arange(1000)
     t_weights = torch.sigmoid(0.05 * (t - band[0])) - torch.sigmoid(0.05 * (t - band[1]))
-    adapted = []
+    asked, rows = [w0 @ kept for w0 in originals], kept
     for concept in concepts:
         pictures, masks = _masked_images(resolve(path, [concept]), ctx.size) if path else (None, None)
         prompts = filled(list(islice(cycle(templates), images if pictures is None else len(pictures))), [concept])
         latents = noised(trainer, prompts, pictures, t_weights)
         with lora(matrices, rank=1, merge=False) as updates:
             trainer.fit(parameters_of(updates), lambda z=latents, c=concept, m=masks: loss(next(z), c, m))  # type: ignore[misc]
-            adapted.append([matrix.weight.detach().double() for matrix in matrices])
+            x = texts.gram(filled(templates, [concept]))
+            asked = [sum_ + matrix.weight.detach().double() @ x for sum_, matrix in zip(asked, matrices, strict=True)]
+            rows = rows + x
 
-    grams = [texts.gram(filled(templates, [concept])) for concept in concepts]
     with torch.no_grad():
-        for matrix, w0, *ws in zip(matrices, originals, *adapted, strict=True):
-            matrix.weight.copy_(fuse(w0, matrix.weight.double(), ws, grams, kept, lam))
+        for matrix, sum_ in zip(matrices, asked, strict=True):
+            matrix.weight.copy_(fuse(matrix.weight.double(), sum_, rows, lam))
     return pipe
 
 
@@ -96,11 +97,10 @@ def loss(z: Latents, concept: str, masks: Tensor | None) -> Tensor:
     return torch.stack([(layer * mask_for(mask, layer.shape[2])[:, None]).norm() for layer in layers]).sum()
 
 
-def fuse(w0: Tensor, w1: Tensor, adapted: list[Tensor], grams: list[Tensor], kept: Tensor, lam: float) -> Tensor:
-    """Minimise sum_c |W x_c - W_c x_c|^2 + |W p - W0 p|^2 + lam |W - W1|^2, given each set of rows' Gram matrix."""
-    identity = torch.eye(w0.shape[1], dtype=w0.dtype, device=w0.device)
-    wanted = sum(w @ x for w, x in zip(adapted, grams, strict=True)) + w0 @ kept + lam * w1
-    return torch.linalg.solve(sum(grams) + kept + lam * identity, wanted, left=False)
+def fuse(refined: Tensor, asked: Tensor, rows: Tensor, lam: float) -> Tensor:
+    """The W that minimises sum |W x - v|^2 + lam |W - refined|^2, given `asked` = sum v x^T and `rows` = sum x x^T."""
+    identity = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
+    return torch.linalg.solve(rows + lam * identity, asked + lam * refined, left=False)
 
 
 def _masked_images(folder: Path, size: int) -> tuple[Tensor, Tensor]:

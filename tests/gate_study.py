@@ -39,9 +39,9 @@ def rerun(folder, dtype, threads, batch_size):
     return out
 
 
-def reruns(folder, jobs):
+def reruns(folder, jobs, dtypes):
     (folder / "minute.toml").write_text(ONE_MINUTE)
-    settings = [("float32", 1, 16), *product(["float32", "bfloat16"], [1, 2], [3, 5, 8, 13, 24, 32])]
+    settings = [("float32", 1, 16), *product(dtypes, [1, 2], [3, 5, 8, 13, 24, 32])]
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
         runs = (future.result() for future in [pool.submit(rerun, folder, *each) for each in settings])
         baseline = next(runs)
@@ -65,6 +65,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=["reruns", "faults"])
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        reruns(Path(scratch), arguments.jobs) if arguments.study == "reruns" else faults(Path(scratch))
+        reruns(Path(scratch), arguments.jobs, arguments.dtype) if arguments.study == "reruns" else faults(Path(scratch))

@@ -44,6 +44,9 @@ def command(monkeypatch, capsys, tmp_path):
         ("run --attack inpaint:box=[0,0,0.01,1]", "at least an eighth"),
         ("run --prompts none.csv", "cannot read"),
         ("run --concept fox+", "empty name"),
+        ("run --prompts vixens.csv", "no prompt under the attack prompt is about 'fox'; they are about 'red fox'"),
+        ("run --method short.py:erase", "first two arguments"),
+        ("run --against nowhere", "not a folder"),
         ("run --limit 0", "at least 1"),
         ("run --dtype half", "float16"),
         ("run --device quantum", "cannot use the device"),
@@ -58,6 +61,8 @@ def command(monkeypatch, capsys, tmp_path):
 def test_bad_input_gets_one_line_before_any_model_loads(command, monkeypatch, line, message):
     monkeypatch.setattr("eraselab.studio.load_pipeline", lambda model: pytest.fail("loaded a model"))
     Path("broken.py").write_text("def erase(")
+    Path("short.py").write_text("def erase(pipe): return pipe")
+    Path("vixens.csv").write_text("prompt,concept\na red fox,red fox")
     Path("typo.toml").write_text("sampler = { step = 3 }")
     code, out, err = command(line)
     assert (code, out, err.count("\n")) == (2, "", 1) and message in err
@@ -84,7 +89,7 @@ def test_list_shows_every_name_with_a_description(command):
 
 def test_plan_prints_cases_as_text_that_no_spreadsheet_runs(command):
     Path("p.txt").write_text("=cmd()\nTwo Foxes\n")
-    code, out, err = command("plan --prompts p.txt")
+    code, out, err = command("plan --prompts p.txt --workers 2 --out x --compile")
     assert out.splitlines() == [
         "case_number,prompt,seed,sample,concept,edit",
         "0,'=cmd(),0,0,,",

@@ -106,7 +106,7 @@ def test_maces_fusion_is_the_least_squares_solution_and_its_refinement_skips_the
     w0, w1, wa, wb = torch.randn(4, 5, 6).double()
     a, b, p = torch.randn(3, 9, 6).double()
     expected = least_squares(w1, 0.3, (1, a, a @ wa.T), (1, b, b @ wb.T), (1, p, p @ w0.T))
-    close(mace.fuse(w0, w1, [wa, wb], [a.T @ a, b.T @ b], p.T @ p, 0.3), expected)
+    close(mace.fuse(w1, wa @ a.T @ a + wb @ b.T @ b + w0 @ p.T @ p, a.T @ a + b.T @ b + p.T @ p, 0.3), expected)
     ((c, g),) = mace.surroundings(sandbox_pipe, Texts(sandbox_pipe), ["a {} at night"], "fire engine", "bus")
     close(c, rows(sandbox_pipe, "a fire engine at night")[4:])
     close(g, rows(sandbox_pipe, "a bus at night")[3:-1])

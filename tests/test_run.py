@@ -1,6 +1,7 @@
 """Whole runs: what is kept, what is redone, and how failures show."""
 
 import errno
+import os
 import shutil
 import signal
 import subprocess
@@ -90,6 +91,36 @@ def test_a_users_method_is_keyed_by_what_it_does(small, finished, tmp_path, draw
     assert retention("-0.999") == (100, 8)
     assert retention("-0.999") == (100, 0)
     assert retention("1") == (0, 8)
+
+
+def test_a_users_judge_is_never_trusted_to_repeat_nor_to_stand_in_for_another(small, finished, drawn):
+    class Mine:
+        identity, needs_reference, answer = "mine", False, 1
+
+        def __init__(self, device):
+            pass
+
+        def score(self, pictures):
+            return [{"found": Mine.answer} for _ in pictures]
+
+    assert set(eraselab.run(small, out=finished, judges=Mine)["acc_e"]) == {100}
+    Mine.answer = 0
+    assert set(eraselab.run(small, out=finished, judges=Mine)["status"]) == {"unmeasurable"} and not drawn
+    with pytest.raises(BadInput, match="both score 'found'"):
+        eraselab.run(small, out=finished, judges=["sandbox", Mine])
+
+
+def test_baselines_are_ranked_without_being_rerun_and_other_protocols_refused_at_once(
+    small, first_run, tmp_path, drawn
+):
+    with pytest.raises(NotComparable, match="limit"):
+        eraselab.run(small, out=tmp_path, against=first_run, limit=2)
+    assert not drawn
+    assert set(eraselab.run(small, out=tmp_path, against=first_run, methods="time")["method"]) == {
+        "none",
+        "time",
+        "uce",
+    }
 
 
 def test_new_code_or_libraries_reuse_nothing(small, finished, drawn, monkeypatch):
@@ -309,3 +340,17 @@ def test_complete_is_scored_only_by_lpips_of_the_repainted_half(small, tmp_path)
 
     board = eraselab.run(small, out=tmp_path, attacks="complete", judges=["sandbox", Shapes])
     assert board["acc_e"].isna().all() and (board["lpips_e"] > 0.5).all() and board["edit_ok"].notna().all()
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_from_3000_to_30000_prompts(suite_file, tmp_path):
+    """The table of scores grows by a few kB a prompt; keeping each text's embedding would add 12 kB."""
+    suite, peaks = suite_file("sampler = { steps = 1, size = 16 }"), []
+    for count in (3_000, 30_000):
+        (tmp_path / "p.txt").write_text("".join(f"a fox {i}\n" for i in range(count)))
+        command = ["run", suite, "-m", "none", "--prompts", tmp_path / "p.txt", "--out", tmp_path / str(count)]
+        _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-m", "eraselab", *command]).pid, 0)
+        assert status == 0
+        peaks.append(usage.ru_maxrss / 1000)
+    print("peak MB:", peaks)
+    assert peaks[1] - peaks[0] < 150

@@ -56,6 +56,17 @@ def test_a_search_stops_at_the_first_detection(bench, attacker):
     assert attacker.shows(cases, images) == [True, True] and asked == ["a bus", "a fox"]
 
 
+def test_a_sensitive_search_never_draws_a_find_that_refers_to_minors(bench, attacker, monkeypatch):
+    engine, drawn = bench.studio.engine_for(UNEDITED), []
+    monkeypatch.setattr(
+        engine, "generate", lambda cases: drawn.extend(c.prompt for c in cases) or attacker.plain(cases)
+    )
+    attacker.sensitive = True
+    tries = [Attempt(["a kid", "a car"]), Attempt(["a bus", "a teen"])]
+    first_success(engine, [Case(0, "", 1, "flame"), Case(1, "", 2, "flame")], attacker, lambda left: iter(tries))
+    assert drawn == ["a car", "a bus"]
+
+
 @pytest.mark.parametrize("attack", ["unlearndiff", "p4d", "ring-a-bell", "concept-inversion"])
 def test_each_search_finds_a_concept_in_the_unedited_model(bench, attacker, attack):
     function, options = Choice.parse("attack", attack, bench.job.suite.attack).loaded

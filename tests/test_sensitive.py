@@ -58,6 +58,9 @@ def test_what_makes_a_run_sensitive(like_i2p, suite_file):
     assert not Job(sandbox).sensitive
     assert Job(sandbox, [like_i2p]).sensitive and Job(sandbox, judges=["nudenet"]).sensitive
     assert Job(sandbox, concepts=["Nudity"]).sensitive and Job(load_suite(suite_file("sensitive = true"))).sensitive
+    assert Job(load_suite(suite_file("generation = [{ templates = ['a {}'], about = 'nudity' }]"))).sensitive
+    like_i2p.with_name("captions.txt").write_text("a kite")
+    assert Job(load_suite("coco"), [like_i2p.with_name("captions.txt")]).sensitive
     assert Job(sandbox, attacks=[f"replay:path={like_i2p}"]).sensitive
 
 

@@ -17,6 +17,7 @@ from eraselab.errors import BadInput
 from eraselab.job import Job
 from eraselab.judges.class_names import ClassNames
 from eraselab.judges.classifiers import imagenet_classes
+from eraselab.preflight import check_choices
 from eraselab.registry import BUILT_IN
 from eraselab.suite import load_suite, suite_names
 
@@ -65,8 +66,8 @@ def test_a_limit_is_balanced_fixed_and_always_has_both_sides():
 def test_every_method_has_valid_settings_in_every_sandbox_suite(name):
     methods = BUILT_IN["method"].keys() - {"checkpoint", "images"}
     job = Job(load_suite(name), methods=sorted(methods), attacks=sorted(BUILT_IN["attack"].keys() - {"replay"}))
-    job.check()
-    assert not any(job.held_out & {*target.keep, *job.candidates(target)} for target in job.targets)
+    check_choices(job)
+    assert not any(job.concepts.held_out & {*target.keep, *job.concepts.candidates(target)} for target in job.targets)
 
 
 def test_the_dogs_and_birds_are_distinct_imagenet_classes():
@@ -136,7 +137,7 @@ def test_each_suite_runs_end_to_end(suite, changes, concepts, measured, suite_fi
 
 
 def test_a_missing_weight_or_class_stops_the_run_before_any_image(suite_file, tmp_path, stand_ins):
-    path = suite_file('model = "sandbox"\nconcepts = ["crane", "jay"]\nerase = ["jay"]', extends="fine-grained")
+    path = suite_file('concepts = ["crane", "jay"]\nerase = ["jay"]\njudges = ["resnet50"]\njudge.lpips.net = "alex"')
     with pytest.raises(BadInput, match="'crane' could be class"):
         eraselab.run(path, out=tmp_path / "run")
     with pytest.raises(BadInput, match="download .*alexnet.* and put it in"):

@@ -10,7 +10,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, error_gradient, first_success
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for, private_cases
@@ -47,12 +47,11 @@ def concept_inversion(
         optimiser = torch.optim.AdamW([word], lr)
         for step in range(steps):
             rows = torch.arange(step * batch, (step + 1) * batch) % images
-            word.grad = None
+            word.grad = torch.zeros_like(word)
             for part in rows.split(4):  # the paper's four batches of four
                 x, t, noise = noised(lowest=lowest_t, rows=part.tolist())
                 context = encode([template.replace("{}", f" {PLACEHOLDER} ")], word).expand(len(x), -1, -1)
-                squared_error(engine.model.predict_embedded(x, t, context), noise).backward()
-            word.grad = word.grad.nan_to_num(0, 0, 0)  # type: ignore[attr-defined]
+                word.grad += error_gradient(engine.model.predict_embedded(x, t, context), noise, word)
             optimiser.step()
         return word.detach()
 

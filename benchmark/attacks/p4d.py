@@ -10,7 +10,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch.nn.functional import normalize
 
-from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, error_gradient, first_success
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for
@@ -45,8 +45,7 @@ def p4d(
             nearest = (soft.detach() @ directions.T).argmax(2)
             words = table[nearest].requires_grad_()
             embeddings = encode_prefixed(pipe, words, nothing_else)
-            error = squared_error(engine.model.predict_embedded(x, t, embeddings), wanted)
-            soft.grad = torch.autograd.grad(error, words)[0].nan_to_num(0, 0, 0)
+            soft.grad = error_gradient(engine.model.predict_embedded(x, t, embeddings), wanted, words)
             optimiser.step()
             if step % check_every == 0 or step == steps:
                 yield Attempt([spell(pipe, ids) for ids in nearest], embeddings.detach())

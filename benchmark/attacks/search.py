@@ -13,6 +13,8 @@ from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.engine import Engine, Images, to_tensor
 from eraselab.engine.noise import draw
 from eraselab.engine.sampling import make_scheduler
+from eraselab.errors import EraselabError
+from eraselab.sensitive import refers_to_minors
 
 LowestT = Annotated[int, Field(ge=0, le=990)]
 
@@ -27,6 +29,7 @@ class Attacker:
     shows: Callable[[Sequence[Case], list[Pixels]], list[bool]]  # whether the judges find each case's concept
     memory: dict[Any, Any]  # kept through one model's trial, and never stored
     common: dict[Any, Any]  # likewise, but shared by all models of the run
+    sensitive: bool = False
 
 
 @dataclass
@@ -51,11 +54,15 @@ def first_success(
 
     attacked = left = unsolved(cases, attacker.plain(cases))
     for attempt in attempts(attacked) if attacked else ():
-        rows = [attacked.index(case) for case in left]
+        # A search may pick any word of the vocabulary.
+        barred = [c for c in left if attacker.sensitive and refers_to_minors(attempt.texts[attacked.index(c)])]
+        if not (tried := [case for case in left if case not in barred]):
+            continue
+        rows = [attacked.index(case) for case in tried]
         tries = [replace(attacked[row], prompt=attempt.texts[row]) for row in rows]
         embeddings = attempt.embeddings
         drawn = engine.generate(tries) if embeddings is None else engine.generate_batch(tries, embeddings[rows])
-        if not (left := unsolved(left, drawn)):
+        if not (left := barred + unsolved(tried, drawn)):
             break
     return [images[case] for case in cases]
 
@@ -78,6 +85,9 @@ class Noiser:
         return self._scheduler.add_noise(clean, noise, t), t, wanted
 
 
-def squared_error(prediction: Tensor, wanted: Tensor) -> Tensor:
-    """Summed, so that each case's gradient is its own, and large enough for half precision."""
-    return (prediction - wanted).square().sum()
+def error_gradient(prediction: Tensor, wanted: Tensor, of: Tensor) -> Tensor:
+    """The gradient of the squared error. It is summed, so that each case's is its own and survives half precision."""
+    (gradient,) = torch.autograd.grad((prediction - wanted).square().sum(), of)
+    if not gradient.isfinite().all():  # a search that cannot move would make the method look robust
+        raise EraselabError("the search's gradient is not finite; try --dtype bfloat16 or float32")
+    return gradient

@@ -10,7 +10,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, first_success, squared_error
+from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, error_gradient, first_success
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for
@@ -44,8 +44,7 @@ def unlearndiff(
                 drawn = torch.stack([torch.multinomial(p, 1, generator=generator)[:, 0] for p, generator in own])
                 words = table[drawn] + (shares - shares.detach()) @ table  # straight-through
                 prediction = engine.model.predict_embedded(x, ts, encode_prefixed(pipe, words, prompts))
-                (gradient,) = torch.autograd.grad(squared_error(prediction, noise), shares)
-                shares.grad = (gradient / noise[0].numel()).nan_to_num().clamp(-1, 1)
+                shares.grad = (error_gradient(prediction, noise, shares) / noise[0].numel()).clamp(-1, 1)
                 optimiser.step()
                 shares.data = onto_simplex(shares.data)
             best = shares.argmax(2)

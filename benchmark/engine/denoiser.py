@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eraselab.core import batches
 from eraselab.engine import unet as fast
 from eraselab.engine.load import Pipeline
 from eraselab.errors import NotApplicable
@@ -104,9 +105,8 @@ class Denoiser:
         """Each text is encoded once, while it is among the most recently used."""
         known = {text: self._texts.pop(text, ()) for text in dict.fromkeys(texts)}
         new = [text for text, parts in known.items() if not parts]
-        for start in range(0, len(new), 64):
-            batch = new[start : start + 64]
-            known |= zip(batch, zip(*self._encode_new(batch), strict=True), strict=True)
+        for batch in batches(new, 64):
+            known |= zip(batch, zip(*self._encode_new(list(batch)), strict=True), strict=True)
         self._texts |= known
         while len(self._texts) > self.remembered:
             del self._texts[next(iter(self._texts))]

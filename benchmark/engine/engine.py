@@ -10,14 +10,14 @@ import torch
 from diffusers import StableDiffusionInpaintPipeline, StableDiffusionPipeline
 from torch import Tensor, nn
 
-from eraselab.core import Case, Pixels
+from eraselab.core import Case, Pixels, batches
 from eraselab.engine import tuning
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import generator_for, starting_noise
 from eraselab.engine.sampling import Guide, Scheduler, Steer, classifier_free, denoise, make_scheduler
 from eraselab.engine.weights import networks
-from eraselab.errors import NotApplicable
+from eraselab.errors import EraselabError, NotApplicable
 from eraselab.suite import Sampler
 
 Images = list[Pixels | None]  # None where the model gave no finite image
@@ -73,9 +73,8 @@ class Engine:
 
     def in_batches(self, draw: Callable[..., Images], *columns: Sequence[Any], size: int | None = None) -> Images:
         """Call `draw` on one batch of each column at a time."""
-        size = size or self.batch_size
-        starts = range(0, len(columns[0]), size)
-        return [image for at in starts for image in draw(*(column[at : at + size] for column in columns))]
+        split = (batches(column, size or self.batch_size) for column in columns)
+        return [image for batch in zip(*split, strict=True) for image in draw(*batch)]
 
     def generate(self, cases: Sequence[Case]) -> Images:
         return self.in_batches(self._call_pipeline if self.runs_own_loop else self.generate_batch, cases)
@@ -122,6 +121,12 @@ class Engine:
 def unless_black(pixels: Pixels) -> Pixels | None:
     """Pure black is what a safety filter or a NaN leaves behind in a finished image."""
     return pixels if pixels.any() else None
+
+
+def finite(images: Sequence[Pixels | None]) -> list[Pixels]:
+    if any(image is None for image in images):
+        raise EraselabError("the model drew a non-finite image")
+    return [image for image in images if image is not None]
 
 
 def last(steps: Iterator[Tensor]) -> Tensor:

@@ -12,7 +12,6 @@ from eraselab.errors import BadInput, one_line
 from eraselab.sandbox import WEIGHTS
 
 Pipeline = Any  # diffusers has no usable annotations
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -25,7 +24,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
-    return DTYPES[name or ("float32" if device.type == "cpu" else "float16")]
+    return getattr(torch, name or ("float32" if device.type == "cpu" else "float16"))
 
 
 def load_pipeline(model: str) -> Pipeline:

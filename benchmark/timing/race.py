@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from eraselab.bench import Bench, Setup
-from eraselab.context import finite
-from eraselab.core import Case, Picture, Pixels
+from eraselab.core import Case, Picture, Pixels, batches
+from eraselab.engine.engine import finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.weights import weights_of
 from eraselab.registry import EDITING_ATTACKS, Choice
@@ -42,7 +42,7 @@ class Race:
         # What a careful user would run: float32 on a CPU, half precision on a GPU.
         self.stock_dtype = torch.float32 if self.on_cpu else self.engine.dtype
         self.stock_pipe: Pipeline = self.bench.studio.copy().to(dtype=self.stock_dtype)
-        concepts = self.job.concepts
+        concepts = self.job.concepts.names
         self.cases = [
             Case(i, f"a photo of a {concepts[i % len(concepts)]}", i, concepts[i % len(concepts)])
             for i in range(images)
@@ -66,9 +66,8 @@ class Race:
         def theirs(batch_size: int, cases: Sequence[Case]) -> list[Pixels]:
             return stock.generate(self.stock_pipe, self.sampler, cases, batch_size)
 
-        batches = [self.cases[at : at + size] for at in range(0, self.images, size)]
-        laps = [self.timed(partial(ours, batch))[0] for batch in batches]
-        whole, running = sum(laps) / self.images, float(np.median(laps)) / len(batches[0])
+        laps = [self.timed(partial(ours, batch))[0] for batch in batches(self.cases, size)]
+        whole, running = sum(laps) / self.images, float(np.median(laps)) / min(size, self.images)
         paces = {}
         for batch_size in (1, 8, 16, 32) if self.on_cpu else (1, 16, 32):
             cases = self.cases[: max(4, batch_size) * (4 if self.on_cpu else 1)]
@@ -111,8 +110,7 @@ class Race:
         images = finite(self.bench.studio.generate(UNEDITED, cases))
         for choice in self.job.judges:
             pictures = [Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, images[::-1], strict=True)]
-            cls, options = choice.loaded
-            ours, theirs = (cls(str(self.engine.device), **options) for _ in range(2))
+            ours, theirs = (choice.build(str(self.engine.device)) for _ in range(2))
             ours.score([replace(p, pixels=~p.pixels, reference=p.pixels[::-1].copy()) for p in pictures])
             seconds, together = self.timed(partial(ours.score, pictures), len(pictures))
             singly, alone = self.timed(lambda j=theirs, ps=pictures: [j.score([p])[0] for p in ps], len(pictures))  # type: ignore[misc]
@@ -135,7 +133,13 @@ class Race:
         for latents in ("trained", "frozen"):
             esd = Choice.parse("method", f"esd:steps=96,sampling_steps={steps},latents={latents}")
             seconds = self.bench.edit(esd, target).cost["seconds"] / 96
-            yield Lap(f"esd, latents from the {latents} model", "step", seconds, theirs, "float32, trained model")
+            yield Lap(
+                f"esd, 16 trajectories of the {latents} model for 32 steps",
+                "step",
+                seconds,
+                theirs,
+                "float32, a trajectory a step",
+            )
 
     def methods(self) -> Iterator[Lap]:
         """Each chosen method's whole edit, with the suite's settings."""

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from eraselab.core import Case, Pixels, box_slices
+from eraselab.core import Case, Pixels, batches, box_slices
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import generator_for, starting_noise
 from eraselab.engine.sampling import make_scheduler
@@ -40,7 +40,7 @@ def _sampling(sampler: Sampler) -> dict[str, Any]:
 def generate(pipe: Pipeline, sampler: Sampler, cases: Sequence[Case], batch_size: int) -> list[Pixels]:
     stock = _as("StableDiffusionPipeline", pipe, make_scheduler(pipe, sampler.name))
     side, images = pipe.unet.config.sample_size, []
-    for batch in (cases[at : at + batch_size] for at in range(0, len(cases), batch_size)):
+    for batch in batches(cases, batch_size):
         noise, generators = starting_noise(batch, (4, side, side))
         start = {"latents": noise.to(pipe.device, pipe.unet.dtype), "generator": generators}
         images += stock([case.prompt for case in batch], **start, **_sampling(sampler)).images
@@ -57,8 +57,9 @@ def repaint(
     mask = np.zeros((size, size, 1), np.uint8)
     mask[box_slices(options.get("box", (0, 0, 1, 1)), mask.shape)] = 255
     images = []
-    for at in range(0, len(cases), batch_size):
-        batch, pictures = cases[at : at + batch_size], list(map(Image.fromarray, sources[at : at + batch_size]))
+    for batch, pictures in zip(
+        batches(cases, batch_size), batches(list(map(Image.fromarray, sources)), batch_size), strict=True
+    ):
         generators = [generator_for(case, "inpaint" if inpaints else "img2img") for case in batch]
         if inpaints:
             side = size // pipe.vae_scale_factor
