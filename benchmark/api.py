@@ -150,7 +150,7 @@ def judge(
     """Score image files with one judge, set up as in `suite` if one is named."""
     paths = image_paths(_listed(images))
     choice = Choice.parse("judge", name, load_suite(suite).judge if suite else None)
-    from eraselab.engine.load import choose_device
+    from eraselab.devices import choose_device
 
     return judge_files(choice.build(str(choose_device(device))), paths, text, reference)
 
@@ -182,7 +182,7 @@ def speed(
         raise BadInput(f"there must be at least 1 image, not {images}")
     job = _job("sandbox", options)
     setup = _setup(job, options)
-    from eraselab.engine.load import choose_device
+    from eraselab.devices import choose_device
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
 

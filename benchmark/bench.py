@@ -13,8 +13,8 @@ from PIL import Image
 
 from eraselab.context import Context
 from eraselab.core import Case, Judge, Scores, Target
+from eraselab.devices import choose_device, choose_dtype
 from eraselab.edits import make_edit
-from eraselab.engine.load import choose_device, choose_dtype
 from eraselab.errors import CannotWrite, NotApplicable, one_line
 from eraselab.files import digest, file_digest
 from eraselab.job import Job

@@ -132,7 +132,7 @@ def test_bad_runs_are_named(tmp_path):
         binder("train", f"slate:{TINY}", "--out", tmp_path / "checkpoint.pt")
     with pytest.raises(BadInput, match="named twice"):
         binder("train", "slate", "slate:seed=0", "--out", tmp_path)
-    with pytest.raises(BadInput, match="no device"):
+    with pytest.raises(BadInput, match="cannot use the device"):
         binder("train", "slate", "--device", "gpu", "--out", tmp_path)
 
 

@@ -175,7 +175,7 @@ def test_ruins_show_nothing_and_wear_hides_nothing(judge, pipe, generated, damag
         ({"without": ["foxx"]}, "did you mean 'fox'"),
         ({"without": list(world.GLYPHS)}, "every subject"),
         ({"stages": ["clip"], "without": ["fox"]}, "judges must know"),
-        ({"device": "gpu"}, "unknown device"),
+        ({"device": "gpu"}, "cannot use the device"),
         ({"font": Path("missing/NotoColorEmoji.ttf")}, "cannot read the font"),
     ],
 )

@@ -19,12 +19,9 @@ Scenes = Annotated[int, typer.Option(min=1, help="How many held-out scenes to us
 
 
 def _device(name: str | None) -> str:
-    import torch
+    from eraselab.devices import choose_device
 
-    present = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{n}" for n in range(torch.cuda.device_count()))]
-    if name is not None and name not in present:
-        raise BadInput(f"no device {name!r}; choose from {', '.join(present)}")
-    return name or present[:2][-1]
+    return str(choose_device(name))
 
 
 @app.command()

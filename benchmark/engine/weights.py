@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from eraselab.engine.load import Pipeline
 from eraselab.files import digest
@@ -55,7 +56,7 @@ def structure(pipe: Pipeline) -> list[Any]:
     """All that decides a pipeline's behaviour besides the values of its weights, to compare before and after."""
     facts: list[Any] = [type(pipe), type(pipe).__call__, {n: w.shape for n, w in weights_of(pipe).items()}]
     for name, part in sorted(vars(pipe).items()):
-        if name.startswith("tokenizer") and part is not None:
+        if isinstance(part, PreTrainedTokenizerBase):
             facts.append((id(part), len(part), part.model_max_length))
         elif callable(part) and not isinstance(part, nn.Module):
             facts.append((name, id(part)))

@@ -14,7 +14,7 @@ from eraselab.report.page import Section, page
 from eraselab.report.sources import merge, read_folder
 from eraselab.report.tables import tables
 
-BASELINES = BUILT_IN["method"].keys() - {"checkpoint", "images"} | {"retrained"}
+BASELINES = BUILT_IN["method"].keys() - {"checkpoint", "images"}
 
 
 def leaderboard(

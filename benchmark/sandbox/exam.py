@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eraselab.core import Pixels
+from eraselab.devices import choose_device
 from eraselab.judges.sandbox import SandboxClassifier
 from eraselab.sandbox import WEIGHTS
 from eraselab.sandbox.classifier import NOTHING
 from eraselab.sandbox.recipe.damage import RUINS, WEAR, Damage, damaged, each, flat_colour, sample_wrecked
-from eraselab.sandbox.recipe.job import choose_device, load_pipeline
+from eraselab.sandbox.recipe.job import load_pipeline
 from eraselab.sandbox.render import SIZE, render_many, sprites
 from eraselab.sandbox.world import FACTORS, GLYPHS, ITEMS, STYLES, SUBJECTS, scenes
 

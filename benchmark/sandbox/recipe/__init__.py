@@ -54,7 +54,8 @@ def train(
 
     import torch
 
-    from eraselab.sandbox.recipe.job import Job, choose_device
+    from eraselab.devices import choose_device
+    from eraselab.sandbox.recipe.job import Job
     from eraselab.sandbox.render import sprites
 
     sheet = sprites(font, choose_device(device))

@@ -10,7 +10,6 @@ from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionMod
 from torch import Tensor
 from transformers import CLIPTextModel, CLIPTokenizer
 
-from eraselab.errors import BadInput, unknown
 from eraselab.sandbox import WEIGHTS
 from eraselab.sandbox.render import render_many
 from eraselab.sandbox.world import scenes
@@ -62,13 +61,3 @@ def load_pipeline(weights: Path, device: str | torch.device) -> Any:
     pipe = StableDiffusionPipeline.from_pretrained(WEIGHTS / "pipeline", dtype=torch.float32, **parts)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(device)
-
-
-def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if name not in ("cpu", "cuda"):
-        raise unknown("device", name, ["cpu", "cuda"])
-    if name == "cuda" and not torch.cuda.is_available():
-        raise BadInput("--device cuda was asked for, but torch finds no GPU")
-    return torch.device(name)
