@@ -263,4 +263,6 @@ def _only_writer(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise BadInput(f"cannot use {folder} as the output folder: {error.strerror}") from error
     with lock, _writing(folder):
+        for leftover in folder.rglob(f".{'?' * 32}.part"):  # what a killed run was in the middle of writing
+            leftover.unlink()
         yield
