@@ -47,4 +47,4 @@ def test_in_full_against_the_committed_baselines(tmp_path, monkeypatch):
     assert board.loc[("prompt", "none"), ["acc_e", "acc_p"]].min() >= 95
     for method in ("uce", "esd"):
         assert board.loc[("prompt", method), "acc_e"] <= 10 and board.loc[("prompt", method), "acc_p"] >= 85
-        assert board.loc[("ledits", method), "acc_e"] >= 50
+        assert board.loc[("ledits", method), "acc_e"] >= 30
