@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from eraselab.core import Picture
 from eraselab.errors import BadInput, EraselabError
+from eraselab.files import file_digest
 from eraselab.judges.sandbox import SandboxClassifier
 from eraselab.sandbox import FONT, WEIGHTS, exam, recipe, world
 from eraselab.sandbox.cli import app
@@ -205,7 +206,7 @@ def test_a_seed_fixes_the_weights(tmp_path):
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
         recipe.train(tmp_path / name, ["vae", "text"], seed=seed, **TINY)
     for file in ("vae/diffusion_pytorch_model.safetensors", "text_encoder/model.safetensors"):
-        a, b, c = ((tmp_path / name / "pipeline" / file).read_bytes() for name in "abc")
+        a, b, c = (file_digest(tmp_path / name / "pipeline" / file) for name in "abc")
         assert a == b != c
 
 

@@ -136,11 +136,14 @@ def _tokenizer(captions: list[str]) -> Any:
     """A CLIP tokenizer in which each word of the world is one token, and any other text is spelt out."""
     learner = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     learner.pre_tokenizer = pre_tokenizers.Whitespace()
-    trainer = trainers.BpeTrainer(vocab_size=2000, end_of_word_suffix="</w>", show_progress=False)
-    learner.train_from_iterator(captions, trainer)
-    merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     endings = [f"{letter}</w>" for letter in letters]
+    # The trainer breaks ties by token number, and would number the endings in a random order.
+    trainer = trainers.BpeTrainer(
+        vocab_size=2000, end_of_word_suffix="</w>", special_tokens=endings, show_progress=False
+    )
+    learner.train_from_iterator(captions, trainer)
+    merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
     tokens = dict.fromkeys([*letters, *endings, *map("".join, merges), "<|startoftext|>", "<|endoftext|>"])
     vocab = {token: index for index, token in enumerate(tokens)}
     return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=TOKENS)
