@@ -166,7 +166,7 @@ def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work)
 
 
 def _number(value: Any) -> Any:
-    """Five decimals are finer than rounding differs between machines, and halve the stored size."""
+    """Five decimals are more than any table shows."""
     return round(float(value), 5) if isinstance(value, bool | int | float) else value
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
+from eraselab.core import batches
 from eraselab.engine.denoiser import Denoiser, Text, rows_of
 from eraselab.engine.engine import to_tensor
 from eraselab.engine.sampling import classifier_free, denoise, make_scheduler
@@ -95,8 +96,7 @@ def _sample(trainer: Trainer, groups: list[Sequence[str]], final: bool) -> tuple
     engine = ctx.engine(model.pipe, 0 if options["sizes"] else len(prompts) * len(timesteps))
     sampler = engine.model if model.plain or model is trainer.frozen else model
     paths = []
-    for at in range(0, len(prompts), engine.batch_size):
-        start, batch = noise[at : at + engine.batch_size], prompts[at : at + engine.batch_size]
+    for start, batch in zip(noise.split(engine.batch_size), batches(prompts, engine.batch_size), strict=True):
         steps = denoise(sampler, scheduler, start, batch, classifier_free(options["sampling_guidance"]))
         path = [list(steps)[-1]] * len(timesteps) if final else [start, *islice(steps, len(timesteps) - 1)]
         paths.append(torch.stack(path, 1))

@@ -251,7 +251,7 @@ class TestClassifiers:
             86,
             574,
         ]
-        assert not any(map(judge.knows, ["springer", "ball", "crane", "cardigan", ""]))
+        assert not any(map(judge.names.knows, ["springer", "ball", "crane", "cardigan", ""]))
         with pytest.raises(BadInput, match="134.*517"):
             judge.score([Picture(pixels(0), "crane")])
         with pytest.raises(BadInput, match="did you mean 'golf ball'"):
@@ -304,7 +304,7 @@ class TestClassifiers:
         classes.write_text("1 001.Black_footed_Albatross\r\n2 002.Blue_Jay\r\nn02085620-Chihuahua\r\n", "utf-8-sig")
         judge = Classifier("cpu", model=str(model), classes=str(classes))
         rows = judge.score([Picture(pixels(0), concept) for concept in ("blue jay", "black-footed albatross")])
-        assert column(rows, "found") == [True, False] and judge.knows("chihuahua")
+        assert column(rows, "found") == [True, False] and judge.names.knows("chihuahua")
         assert str(tmp_path) not in judge.identity
         classes.write_text("one\ntwo\n")
         with pytest.raises(BadInput, match="2 names, but the model has 3"):
@@ -365,8 +365,8 @@ class TestFid:
     @pytest.mark.parametrize(("count", "width"), [(2, 64), (12, 64), (200, 8)])
     def test_fid_and_kid_equal_their_formulas(self, count, width):
         x, y = torch.randn(count, width).half(), (0.5 + 2 * torch.randn(count, width)).half()
-        found = fid.compare(map(fid.encode, x), map(fid.encode, y))
-        assert fid.compare(map(fid.encode, x), map(fid.encode, x))["fid"] == pytest.approx(0, abs=1e-3)
+        found = fid.Fid.compare(map(fid.encode, x), map(fid.encode, y))
+        assert fid.Fid.compare(map(fid.encode, x), map(fid.encode, x))["fid"] == pytest.approx(0, abs=1e-3)
         x, y = x.double().numpy(), y.double().numpy()
         a, b = ((side - side.mean(0)) / np.sqrt(count - 1) for side in (x, y))
         frechet = (
@@ -379,9 +379,9 @@ class TestFid:
 
     def test_kid_is_seeded_and_one_image_is_too_few(self):
         features = [fid.encode(row) for row in torch.randn(30, 2048)]
-        assert fid.compare(features[:10], features[10:]) == fid.compare(features[:10], features[10:])
+        assert fid.Fid.compare(features[:10], features[10:]) == fid.Fid.compare(features[:10], features[10:])
         with pytest.raises(BadInput, match="at least 2"):
-            fid.compare(features[:1], features)
+            fid.Fid.compare(features[:1], features)
 
 
 def test_files_stream_in_order_and_bad_paths_are_named(tmp_path):

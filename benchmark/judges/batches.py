@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from eraselab.core import batches
 from eraselab.errors import EraselabError
 
 Item = TypeVar("Item")
@@ -44,9 +45,8 @@ def in_batches(
     batch_size = batch_size or (16 if kind == "cpu" else 64)
     outputs = []
     with torch.no_grad(), torch.autocast(kind, enabled=False), _float32_convolutions():
-        for start in range(0, len(items), batch_size):
-            batch = torch.stack(on_threads(prepare, items[start : start + batch_size]))
-            outputs.append(network(batch.to(device)))
+        for batch in batches(items, batch_size):
+            outputs.append(network(torch.stack(on_threads(prepare, batch)).to(device)))
     result = torch.cat(outputs)
     if not result.sum().isfinite():
         raise EraselabError("a judge's network gave a non-finite output; its weights may be damaged")

@@ -54,10 +54,6 @@ class TopOne:
         )
         self.network = frozen(model.network, device)
 
-    def knows(self, concept: str) -> bool:
-        """Whether the concept names exactly one class. Where it does not, `names.index` raises the reason."""
-        return self.names.knows(concept)
-
     def score(self, pictures: Sequence[Picture]) -> list[Scores]:
         if not pictures:
             return []

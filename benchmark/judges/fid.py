@@ -73,9 +73,6 @@ class Fid:
         return {"fid": max(fid, 0.0), "kid": kid[metric_kid.KEY_METRIC_KID_MEAN]}
 
 
-compare = Fid.compare
-
-
 def encode(features: Tensor) -> str:
     return base64.b64encode(features.numpy().astype(STORED).tobytes()).decode()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from eraselab.core import Judge, Picture, Scores
+from eraselab.core import Judge, Picture, Scores, batches
 from eraselab.errors import BadInput
 from eraselab.files import read_image
 
@@ -64,8 +64,8 @@ def judge_files(
 
     scores: list[Scores] = []
     with ThreadPoolExecutor(8) as threads:
-        for start in range(0, len(images), BATCH_SIZE):
-            scores += judge.score(list(threads.map(picture, range(len(images))[start : start + BATCH_SIZE])))
+        for rows in batches(range(len(images)), BATCH_SIZE):
+            scores += judge.score(list(threads.map(picture, rows)))
             if not scores[0]:
                 raise BadInput("this judge compares images with a text: give --text")
     return pd.DataFrame([{"file": str(image), **row} for image, row in zip(images, scores, strict=True)])
