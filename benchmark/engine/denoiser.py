@@ -1,6 +1,6 @@
 """A pipeline seen as the papers see it: a function from latents, a timestep and a text to noise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from eraselab.core import batches
 from eraselab.engine import unet as fast
+from eraselab.engine.cores import side_by_side
 from eraselab.engine.load import Pipeline
 from eraselab.errors import NotApplicable
 
+HALVES_FROM = 16  # latents; with fewer, two threads would spend their time in Python
 Text = str | Sequence[str]  # one text for all latents, or one for each
 
 
@@ -61,7 +63,7 @@ class Denoiser:
             latents = torch.cat([latents, self._all_masked(latents)], 1)
         latents = latents.to(self.dtype)
         if self.plain:
-            return fast.predict(unet, latents, t, context, self._compiler_for(latents)).float()
+            return self._predict_fast(latents, t, context).float()
         copies = len(context) // len(latents)
         extra = None
         if pooled is not None:  # SDXL also takes the original size, crop corner and target size
@@ -75,14 +77,40 @@ class Denoiser:
     def posterior(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation of the latents of images in [-1, 1]."""
         vae = self.pipe.vae
-        found = vae.encode(images.to(self.device, vae.dtype)).latent_dist
-        return found.mean.float() * vae.config.scaling_factor, found.std.float() * vae.config.scaling_factor
+
+        def encode(images: Tensor) -> Tensor:
+            found = vae.encode(images).latent_dist
+            return torch.stack([found.mean, found.std], 1)
+
+        mean, deviation = self._by_fours(encode, images.to(self.device, vae.dtype)).float().unbind(1)
+        return mean * vae.config.scaling_factor, deviation * vae.config.scaling_factor
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         vae = self.pipe.vae
         latents = (latents / vae.config.scaling_factor).to(vae.dtype)
-        return fast.decode(vae, latents, self._compiler_for(latents)) if self.plain else vae.decode(latents).sample
+        if not self.plain:
+            return vae.decode(latents).sample
+        return self._by_fours(lambda part: fast.decode(vae, part, self._compiler_for(part)), latents)
+
+    def _predict_fast(self, latents: Tensor, t: Tensor, context: Tensor) -> Tensor:
+        unet, compiler = self.pipe.unet, self._compiler_for(latents)
+        large = latents.is_cpu and len(latents) >= HALVES_FROM
+        # Hooks expect to see the whole batch at once, and compiled code is made for it.
+        if not large or fast.is_watched(unet) or compiler is not fast.eager or torch.is_grad_enabled():
+            return fast.predict(unet, latents, t, context, compiler)
+
+        def half(rows: slice) -> Tensor:
+            texts = context.unflatten(0, (-1, len(latents)))[:, rows]
+            prediction = fast.predict(unet, latents[rows], t if len(t) == 1 else t[rows], texts.flatten(0, 1))
+            return prediction.unflatten(0, texts.shape[:2])
+
+        middle = len(latents) // 2
+        return torch.cat(side_by_side(half, [slice(middle), slice(middle, None)]), 1).flatten(0, 1)
+
+    def _by_fours(self, network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        """More images than that overflow a CPU's caches with their full-size features."""
+        return torch.cat(side_by_side(network, batch.split(4))) if batch.is_cpu and self.plain else network(batch)
 
     def _compiler_for(self, latents: Tensor) -> fast.Compiler:
         """Compiling another batch size would cost more than its one batch saves."""

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from eraselab.engine.load import Pipeline
 
 # Past these many pixels in a batch, a processor's caches overflow and a GPU is already full.
-BATCH_PIXELS = {"cpu": 16 * 64**2, "gpu": 16 * 512**2}
+BATCH_PIXELS = {"cpu": 64 * 64**2, "gpu": 16 * 512**2}
 # Pixels times steps from which compiling repays itself on a GPU. On a CPU it gains too little: see docs/performance.md.
 COMPILE_FROM = 1500 * 30 * 512**2
 ATTENTION_KERNELS = [
@@ -29,6 +29,11 @@ def batch_size(pipe: Pipeline, size: int, device: torch.device, dtype: torch.dty
     per_image = 12 * size**2 * pipe.vae.config.block_out_channels[0] * dtype.itemsize
     fitting = min(int(0.7 * free / per_image), BATCH_PIXELS["cpu" if device.type == "cpu" else "gpu"] // size**2, 256)
     return 1 << (max(1, fitting).bit_length() - 1)
+
+
+def reuse_freed_memory() -> None:
+    """glibc returns a freed block to the system, to be paged in again, unless it has seen a larger one (to 32 MB)."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Module = Any
+from eraselab.engine.kernels import Module, attend, geglu, group_norm, linear, upsample
+
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PLAIN_UNET = {
@@ -34,6 +35,13 @@ def is_plain(unet: Module) -> bool:
     return blocks <= PLAIN_BLOCKS and all(config[key] == value for key, value in PLAIN_UNET.items())
 
 
+def is_watched(part: Module) -> bool:
+    """Whether an attack or a method has hooked the attention in a UNet or in one of its blocks."""
+    blocks = [*part.down_blocks, part.mid_block, *part.up_blocks] if hasattr(part, "mid_block") else [part]
+    layers = [module.transformer_blocks[0] for block in blocks for module in getattr(block, "attentions", ())]
+    return any(layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks for layer in layers)
+
+
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
@@ -44,9 +52,7 @@ def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled:
 
     def run(function: Callable[..., Any], block: Module, *inputs: Any) -> Any:
         # Compiled code would skip an attack's hooks.
-        layers = [transformer.transformer_blocks[0] for transformer in getattr(block, "attentions", ())]
-        watched = any(layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks for layer in layers)
-        return (function if watched else compiled(function))(block, time, context, *inputs)
+        return (function if is_watched(block) else compiled(function))(block, time, context, *inputs)
 
     skips = [unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
     for block in unet.down_blocks:
@@ -80,7 +86,7 @@ def _middle(block: Module, time: Tensor, context: Tensor, h: Tensor) -> Tensor:
 def _up(block: Module, time: Tensor, context: Tensor, h: Tensor, skips: list[Tensor], size: tuple[int, int]) -> Tensor:
     for resnet, transformer, skip in zip_longest(block.resnets, getattr(block, "attentions", ()), skips):
         h = _transformer(transformer, _resnet(resnet, torch.cat([h, _repeated(skip, len(h))], 1), time), context)
-    return _upsample(block.upsamplers[0].conv, h, size) if block.upsamplers else h
+    return upsample(block.upsamplers[0].conv, h, size) if block.upsamplers else h
 
 
 def _enlarge(decoder: Module, h: Tensor) -> Tensor:
@@ -88,7 +94,7 @@ def _enlarge(decoder: Module, h: Tensor) -> Tensor:
         for resnet in block.resnets:
             h = _resnet(resnet, h)
         if block.upsamplers:
-            h = _upsample(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
+            h = upsample(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
     return _finish(decoder, h)
 
 
@@ -96,68 +102,43 @@ def _repeated(x: Tensor, rows: int) -> Tensor:
     return x if len(x) == rows else torch.cat([x] * (rows // len(x)))
 
 
-def _norm(norm: Module, h: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling():
-        dtype = torch.float32 if h.is_cpu else h.dtype  # the CPU's half-precision kernel is three times slower
-        return F.group_norm(h.to(dtype), norm.num_groups, norm.weight.to(dtype), norm.bias.to(dtype), norm.eps).to(
-            h.dtype
-        )
-    # Moments per channel first: those read channels-last memory in order, which a group's own reduction does not.
-    x = h.float()
-    moments = torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]).unflatten(2, (norm.num_groups, -1))
-    mean, square = moments.mean(3, keepdim=True).expand_as(moments).flatten(2)
-    scale = norm.weight * torch.rsqrt((square - mean.square()).clamp(min=0) + norm.eps)
-    shift = norm.bias - mean * scale
-    return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)
-
-
 def _resnet(block: Module, x: Tensor, time: Tensor | None = None) -> Tensor:
-    h: Tensor = block.conv1(F.silu(_norm(block.norm1, x)))
+    h: Tensor = block.conv1(_activated(block.norm1, x))
     if time is not None:
         shift = block.time_emb_proj(time)
-        h = h + (shift if len(shift) == 1 else _repeated(shift, len(h)))[:, :, None, None]
-    h = block.conv2(F.silu(_norm(block.norm2, h)))
-    return h + (
-        _pointwise(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2) if block.conv_shortcut else x
-    )
-
-
-def _pointwise(layer: Module, x: Tensor) -> Tensor:
-    """A linear layer or a 1x1 convolution, over the last axis."""
-    return F.linear(x, layer.weight.flatten(1), layer.bias)
+        h += (shift if len(shift) == 1 else _repeated(shift, len(h)))[:, :, None, None]
+    h = block.conv2(_activated(block.norm2, h))
+    if block.conv_shortcut:
+        x = linear(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    return h.add_(x)
 
 
 def _attention(attention: Module, x: Tensor, context: Tensor) -> Tensor:
     if x is context and torch.compiler.is_compiling():  # one wide product reads x once
-        projected = F.linear(x, torch.cat([attention.to_q.weight, attention.to_k.weight, attention.to_v.weight])).chunk(
-            3, 2
-        )
+        weights = attention.to_q.weight, attention.to_k.weight, attention.to_v.weight
+        projected = F.linear(x, torch.cat(weights)).chunk(3, 2)
     else:
-        projected = attention.to_q(x), attention.to_k(context), attention.to_v(context)
+        projected = linear(attention.to_q, x), linear(attention.to_k, context), linear(attention.to_v, context)
     q, k, v = (part.unflatten(2, (attention.heads, -1)).transpose(1, 2) for part in projected)
-    return _pointwise(attention.to_out[0], F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+    return linear(attention.to_out[0], attend(q, k, v).transpose(1, 2).flatten(2))
 
 
 def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
     if module is None:
         return h
-    x = _pointwise(module.proj_in, _norm(module.norm, h).permute(0, 2, 3, 1).flatten(1, 2))
+    x = linear(module.proj_in, group_norm(module.norm, h).permute(0, 2, 3, 1).flatten(1, 2))
     for layer in module.transformer_blocks:
         normed = layer.norm1(x)
-        x = _repeated(x + _attention(layer.attn1, normed, normed), len(context))
-        x = x + _attention(layer.attn2, layer.norm2(x), context)
-        x = x + layer.ff(layer.norm3(x))
-    return _pointwise(module.proj_out, x).unflatten(1, h.shape[2:]).permute(0, 3, 1, 2) + _repeated(h, len(context))
+        x = _repeated(_attention(layer.attn1, normed, normed).add_(x), len(context))
+        x = _attention(layer.attn2, layer.norm2(x), context).add_(x)
+        gate, _, narrow = layer.ff.net
+        x = linear(narrow, geglu(gate, layer.norm3(x))).add_(x)
+    return linear(module.proj_out, x).unflatten(1, h.shape[2:]).permute(0, 3, 1, 2) + _repeated(h, len(context))
 
 
-def _upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
-    if tuple(size) != (2 * h.shape[2], 2 * h.shape[3]):
-        return conv(F.interpolate(h, size=size))
-    # Doubling pixels and then a 3x3 convolution is one transposed 4x4 convolution, with 4/9 of the products.
-    kernel = F.pad(conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
-    kernel = F.avg_pool2d(kernel, 2, stride=1, divisor_override=1).contiguous(memory_format=torch.channels_last)
-    return F.conv_transpose2d(h, kernel, conv.bias, stride=2, padding=1)
+def _activated(norm: Module, h: Tensor) -> Tensor:
+    return F.silu(group_norm(norm, h), inplace=True)
 
 
 def _finish(network: Module, h: Tensor) -> Tensor:
-    return network.conv_out(F.silu(_norm(network.conv_norm_out, h)))
+    return network.conv_out(_activated(network.conv_norm_out, h))

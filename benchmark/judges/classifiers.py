@@ -66,7 +66,8 @@ class TopOne:
         ]
 
     def _logits(self, batch: Tensor) -> Any:
-        output = self.network(batch)
+        # A CPU convolves channels-last without reordering; a GPU in float32 prefers channels first.
+        output = self.network(batch.contiguous(memory_format=torch.channels_last) if batch.is_cpu else batch)
         return getattr(output, "logits", output)
 
 

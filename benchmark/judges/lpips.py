@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torchvision.models import AlexNet_Weights, VGG16_Weights
 
-from eraselab.core import Picture, Pixels, Scores
+from eraselab.core import Picture, Pixels, Scores, batches
 from eraselab.errors import BadInput
 from eraselab.judges.batches import Memo, in_batches, on_threads
 from eraselab.judges.weights import from_the_hub, frozen, loading, torch_hub_weights, weights_digest
@@ -43,10 +43,7 @@ class Lpips:
         self._reference_features = Memo(self._features, megabytes=512)
 
     def score(self, pictures: Sequence[Picture]) -> list[Scores]:
-        distances = []
-        for start in range(0, len(pictures), self.batch_size):
-            distances += self._distances(pictures[start : start + self.batch_size])
-        return [{"lpips": distance} for distance in distances]
+        return [{"lpips": d} for batch in batches(pictures, self.batch_size) for d in self._distances(batch)]
 
     def _distances(self, pictures: Sequence[Picture]) -> list[float]:
         pairs = on_threads(self._resized_pair, pictures)

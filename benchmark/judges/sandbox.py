@@ -47,10 +47,10 @@ class SandboxClassifier:
         self._warned: set[str] = set()
 
     def read(self, images: Sequence[Pixels]) -> list[dict[str, str]]:
-        """Each head's answer for each image. They go in one by one, so that not even rounding depends on a batch."""
+        """Each head's answer for each image."""
         if not images:
             return []
-        logits = in_batches(lambda batch: torch.cat(self.network(batch), 1), _prepare, images, self.device, 1)
+        logits = in_batches(lambda batch: torch.cat(self.network(batch), 1), _prepare, images, self.device)
         return [_reading(row.split(self.network.sizes)) for row in logits.cpu()]
 
     def score(self, pictures: Sequence[Picture]) -> list[Scores]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eraselab.core import Pixels
+from eraselab.core import Pixels, batches
 from eraselab.devices import choose_device
 from eraselab.judges.sandbox import SandboxClassifier
 from eraselab.sandbox import WEIGHTS
@@ -31,9 +31,8 @@ class Row(NamedTuple):
 def generate(pipe: Any, prompts: Sequence[str], guidance: float = 3.0) -> list[Pixels]:
     """Stock diffusers at the sandbox's settings."""
     images: list[Pixels] = []
-    batch = 360 if pipe.device.type == "cuda" else 18
-    for start in range(0, len(prompts), batch):
-        drawn = pipe(list(prompts[start : start + batch]), num_inference_steps=10, guidance_scale=guidance).images
+    for batch in batches(prompts, 360 if pipe.device.type == "cuda" else 18):
+        drawn = pipe(list(batch), num_inference_steps=10, guidance_scale=guidance).images
         images += [np.array(image) for image in drawn]
     return images
 

@@ -1,0 +1,76 @@
+"""The operations that networks spend their time in, each by the quickest kernel that torch has for the case."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Module = Any
+
+# Torch multiplies float32 matrices with MKL, which leaves half of an AMD core idle. oneDNN, which runs its
+# convolutions, does not, and fuses what follows a product; but a call costs as much as this many multiplications.
+ONEDNN_FROM = 2**20 if torch.backends.mkldnn.is_available() else torch.inf
+# The CPU's fused attention works on one query's scores at a time, which is slow when those are few.
+FEW_KEYS = 32
+
+
+def linear(layer: Module, x: Tensor) -> Tensor:
+    """A linear layer or a 1x1 convolution, over the last axis."""
+    if layer._forward_hooks:
+        return layer(x)
+    weight = layer.weight.flatten(1)
+    return (_onednn if _suits_onednn(x, weight) else F.linear)(x, weight, layer.bias)
+
+
+def geglu(layer: Module, x: Tensor) -> Tensor:
+    """One half of a linear layer's output, times the GELU of the other."""
+    if not _suits_onednn(x, weight := layer.proj.weight):
+        return layer(x)
+    value, gate = zip(weight.chunk(2), layer.proj.bias.chunk(2), strict=True)
+    return _onednn(x, *gate, activation="gelu").mul_(_onednn(x, *value))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attention, on batch x heads x tokens x width."""
+    if _is_eager_cpu(q) and k.shape[2] <= FEW_KEYS < q.shape[2]:
+        return (v.mT @ (k * k.shape[3] ** -0.5 @ q.mT).softmax(2)).mT
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def group_norm(norm: Module, h: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        dtype = torch.float32 if h.is_cpu else h.dtype  # the CPU's half-precision kernel is three times slower
+        weight, bias = norm.weight.to(dtype), norm.bias.to(dtype)
+        return F.group_norm(h.to(dtype), norm.num_groups, weight, bias, norm.eps).to(h.dtype)
+    # Moments per channel first: those read channels-last memory in order, which a group's own reduction does not.
+    x = h.float()
+    moments = torch.stack([x.mean((2, 3)), x.square().mean((2, 3))]).unflatten(2, (norm.num_groups, -1))
+    mean, square = moments.mean(3, keepdim=True).expand_as(moments).flatten(2)
+    scale = norm.weight * torch.rsqrt((square - mean.square()).clamp(min=0) + norm.eps)
+    shift = norm.bias - mean * scale
+    return (x * scale[:, :, None, None] + shift[:, :, None, None]).to(h.dtype)
+
+
+def upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Nearest-neighbour enlargement, then a 3x3 convolution."""
+    if tuple(size) != (2 * h.shape[2], 2 * h.shape[3]):
+        return conv(F.interpolate(h, size=size))
+    # Doubling pixels and then a 3x3 convolution is one transposed 4x4 convolution, with 4/9 of the products.
+    kernel = F.pad(conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
+    kernel = kernel.contiguous(memory_format=torch.channels_last)
+    return F.conv_transpose2d(h, F.avg_pool2d(kernel, 2, stride=1, divisor_override=1), conv.bias, stride=2, padding=1)
+
+
+def _is_eager_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Its products have no gradients."""
+    plain = _is_eager_cpu(x) and x.dtype == torch.float32 and not torch.is_grad_enabled()
+    return plain and x.numel() * len(weight) >= ONEDNN_FROM
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "none")
