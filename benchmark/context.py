@@ -12,7 +12,7 @@ from eraselab.engine.engine import Engine, finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import private_cases
 from eraselab.engine.sampling import Steer
-from eraselab.engine.weights import weights_of
+from eraselab.engine.weights import Weights, weights_of
 from eraselab.neighbourhood import rank_neighbours
 from eraselab.studio import Studio, within_memory
 from eraselab.suite import Neighbourhood
@@ -30,6 +30,8 @@ class Context:
     steer: Steer | None = None  # set it to act during sampling
     preserved: set[str] = field(default_factory=set)
     judges_used: dict[str, str] = field(default_factory=dict)  # name: identity
+    trained: Weights = field(default_factory=dict)  # what `Trainer.fit_once` leaves for the store...
+    trained_before: Weights = field(default_factory=dict)  # ...and gets from it, if this very edit was made before
 
     def judge(self, name: str) -> Any:
         """A judge by name, with the suite's settings."""

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,16 @@ def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context,
         stored, judges = json.loads(facts)
         if all(ctx.judge(name).identity == identity for name, identity in judges.items()):
             return Edit(**stored, weights=safetensors.torch.load(weights))
-    edit = _apply(studio, function, options, concepts, ctx, recipe)
+    if (cost := shelf.get("cost.json")) and (trained := shelf.get("trained.safetensors")):
+        ctx.trained_before = safetensors.torch.load(trained)
+        edit = replace(_apply(studio, function, options, concepts, ctx, recipe), cost=json.loads(cost))
+    else:
+        edit = _apply(studio, function, options, concepts, ctx, recipe)
+        if ctx.trained:
+            trained = safetensors.torch.save(ctx.trained)
+            shelf.put({"cost.json": json.dumps(edit.cost).encode(), "trained.safetensors": trained})
     if edit.engine or edit.steer:
-        # Not stored, and on a GPU no two trainings are quite alike: an image tells them apart.
+        # On a GPU no two trainings are quite alike: an image tells them apart.
         (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))
         edit.key = digest(recipe, None if probe is None else probe.tolist())
     elif shelf.folder:

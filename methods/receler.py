@@ -70,7 +70,7 @@ def erase(
             erasing = mse_loss(predict(z, q.detach()), guided_away(z, eta))
         return erasing + locality * spill(additions, concept_mask(z, [concept_of[p] for p in z.prompts], threshold=0.1))
 
-    trainer.fit(erasers.parameters(), loss)
+    trainer.fit_once(erasers.parameters(), loss)
     return pipe
 
 

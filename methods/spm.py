@@ -63,7 +63,7 @@ def erase(
         return esd.loss(z, eta) + anchoring * anchoring_loss(z, sample_anchors(trainer.frozen, z.prompts, anchors))
 
     with lora(layers.values(), rank, merge=False) as membrane:
-        trainer.fit(parameters_of(membrane), loss)
+        trainer.fit_once(parameters_of(membrane), loss)
     ctx.steer = gated({name: (m.down, m.up, m.scale) for name, m in zip(layers, membrane, strict=True)}, concepts)
     return pipe
 

@@ -77,6 +77,16 @@ class Trainer:
                 advance(1)
         optimiser.zero_grad()
 
+    def fit_once(self, parameters: Iterable[Tensor], loss: Callable[[], Tensor]) -> None:
+        """For a method that changes more than weights, and so is applied on every run: later runs skip its training."""
+        numbered = {str(index): parameter for index, parameter in enumerate(parameters)}
+        if self.ctx.trained_before:
+            for name, parameter in numbered.items():
+                parameter.detach().copy_(self.ctx.trained_before[name])
+        else:
+            self.fit(numbered.values(), loss)
+            self.ctx.trained = {name: parameter.detach().cpu() for name, parameter in numbered.items()}
+
     def _rate(self, step: int) -> float:
         steps = self.options["steps"]
         match self.options["schedule"]:

@@ -64,6 +64,17 @@ def test_a_run_writes_the_leaderboard_and_a_second_run_draws_nothing(small, firs
     assert (finished / "grid.png").exists()
 
 
+@pytest.mark.parametrize("method", ["spm", "receler"])
+def test_a_method_that_is_more_than_weights_is_trained_once(small, finished, drawn, monkeypatch, method):
+    brief = f"{method}:steps=3,lr=0.05,trajectories=1,sampling_steps=2,schedule=constant"
+    first, costs = eraselab.run(small, out=finished, methods=brief), (finished / "costs.csv").read_text()
+    drawn.clear()
+    monkeypatch.delattr("eraselab.methods.training.Trainer.fit")
+    pd.testing.assert_frame_equal(eraselab.run(small, out=finished, methods=brief), first)
+    assert drawn == [1]  # the image that shows the model to be the same
+    assert (finished / "costs.csv").read_text() == costs
+
+
 def test_a_new_judge_draws_nothing_and_the_old_rows_are_set_aside(small, finished, drawn):
     board = rows(eraselab.run(small, out=finished, judges=["sandbox", "clip"]))
     assert not drawn and board.loc["uce", "clip_e"] < board.loc["none", "clip_e"]
