@@ -1,7 +1,9 @@
 """Every fast path against stock diffusers."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -92,6 +94,71 @@ def test_the_blocks_as_the_compiler_traces_them_equal_stock(sandbox_pipe, monkey
     ours = engine_of(sandbox_pipe).generate(CASES)
     monkeypatch.undo()
     assert apart(ours, stock.generate(sandbox_pipe, FAST, CASES, 3)) <= 2
+
+
+def test_every_block_traces_as_one_graph(sandbox_pipe):
+    """The engine hides a compiler's failure and goes on slowly, so only this shows one without a GPU."""
+    network, latents, t, context = (
+        sandbox_pipe.unet,
+        torch.randn(2, 4, 16, 16),
+        torch.tensor([5]),
+        torch.randn(4, 24, 128),
+    )
+    compiler = partial(torch.compile, backend="eager", fullgraph=True, dynamic=False)
+    with torch.no_grad():
+        expected = network(latents.repeat(2, 1, 1, 1), t, context).sample, sandbox_pipe.vae.decode(latents).sample
+        found = unet.predict(network, latents, t, context, compiler), unet.decode(sandbox_pipe.vae, latents, compiler)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture
+def two_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("count", "texts", "timesteps"), [(16, 2, 1), (19, 3, 19), (33, 1, 1)])
+def test_half_batches_side_by_side_equal_the_stock_unet(sandbox_pipe, two_cores, count, texts, timesteps):
+    latents, context = torch.randn(count, 4, 16, 16), torch.randn(count * texts, 24, 128)
+    t, model, threads = torch.randint(1000, (timesteps,)), engine_of(sandbox_pipe).model, []
+    model.pipe.unet.conv_in.register_forward_hook(lambda *_: threads.append(torch.get_num_threads()))
+    with torch.no_grad():
+        expected = sandbox_pipe.unet(latents.repeat(texts, 1, 1, 1), t.expand(count).repeat(texts), context).sample
+        torch.testing.assert_close(model.predict_embedded(latents, t, context), expected, atol=1e-4, rtol=1e-4)
+    with ThreadPoolExecutor(1) as later:
+        assert threads == [1, 1] and torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+
+
+def test_large_batches_equal_stock_in_generation_and_under_an_attacks_hooks(sandbox_pipe, two_cores):
+    engine = engine_of(sandbox_pipe)
+    cases = [Case(i, f"a {name}", i, edit="hat") for i, name in enumerate(["fox", "bus", "rose"] * 6)]
+    images = engine.generate(cases)
+    assert apart(images, stock.generate(sandbox_pipe, FAST, cases, 18)) <= 2
+    options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9}
+    theirs = stock.ledits(sandbox_pipe, cases[::8], images[::8], **options)
+    assert apart(ledits(engine, cases, images, **options)[::8], theirs) <= 2
+
+
+def test_gradients_equal_those_of_the_stock_unet(sandbox_pipe):
+    network, t = sandbox_pipe.unet.requires_grad_(), torch.tensor([500])
+    latents, context, direction = torch.randn(2, 4, 16, 16), torch.randn(4, 24, 128), torch.randn(4, 4, 16, 16)
+    predictions = unet.predict(network, latents, t, context), network(latents.repeat(2, 1, 1, 1), t, context).sample
+    ours, theirs = (
+        torch.autograd.grad(prediction, list(network.parameters()), direction) for prediction in predictions
+    )
+    torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
+
+
+def test_stock_pipelines_get_the_same_noise_in_any_precision(sandbox_pipe, sources, monkeypatch):
+    half, randn = copy.deepcopy(sandbox_pipe).to(dtype=torch.bfloat16), torch.randn
+    expected = stock.repaint(half, FAST, EDITS[:1], sources[:1], 1, strength=0.5)
+    # As in torch 2.11, where half precision has random numbers of its own.
+    monkeypatch.setattr(
+        torch, "randn", lambda *size, **given: randn(*size, **given) * (-1 if given.get("dtype") else 1)
+    )
+    assert apart(stock.repaint(half, FAST, EDITS[:1], sources[:1], 1, strength=0.5), expected) == 0
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,27 +56,34 @@ class Race:
             torch.accelerator.synchronize()
         return (time.perf_counter() - start) / units, result
 
+    def stock_pace(self, batch_size: int) -> float:
+        cases = self.cases[: max(4, batch_size)]
+        return self.timed(partial(stock.generate, self.stock_pipe, self.sampler, cases, batch_size), len(cases))[0]
+
+    @cached_property
+    def stock_batch(self) -> int:
+        """The batch size at which stock diffusers is quickest. A first run at each size may be slow."""
+        sizes = [size for size in ((1, 8, 16, 32, 64) if self.on_cpu else (1, 16, 32)) if size <= self.images]
+        return min(sizes, key=lambda size: min(self.stock_pace(size) for _ in range(3 if self.on_cpu else 2)))
+
     def generation(self) -> Iterator[Lap]:
         """The whole job, with any compiling; then its pace once running."""
-        size = self.engine.batch_size
 
         def ours(cases: Sequence[Case]) -> list[Pixels]:
             return finite(self.bench.studio.generate(UNEDITED, cases))
 
-        def theirs(batch_size: int, cases: Sequence[Case]) -> list[Pixels]:
-            return stock.generate(self.stock_pipe, self.sampler, cases, batch_size)
-
-        laps = [self.timed(partial(ours, batch))[0] for batch in batches(self.cases, size)]
-        whole, running = sum(laps) / self.images, float(np.median(laps)) / min(size, self.images)
-        paces = {}
-        for batch_size in (1, 8, 16, 32) if self.on_cpu else (1, 16, 32):
-            cases = self.cases[: max(4, batch_size) * (4 if self.on_cpu else 1)]
-            theirs(batch_size, cases[:batch_size])
-            paces[batch_size], images = self.timed(partial(theirs, batch_size, cases), len(cases))
-        best, apart = min(paces, key=paces.__getitem__), _apart(ours(self.cases[: len(images)]), images)
-        yield Lap(f"generation, a job of {self.images}", "image", whole, paces[best], self._how(best), apart)
-        yield Lap("generation, once running", "image", running, paces[best], self._how(best), apart)
-        yield Lap("generation, once running", "image", running, paces[1], self._how(1))
+        best, job = self.stock_batch, list(batches(self.cases, self.engine.batch_size))
+        laps, turns = [], []
+        for index, batch in enumerate(job):
+            laps.append(self.timed(partial(ours, batch))[0])
+            if index % -(-len(job) // 8) == 0:  # in turns, since a machine's speed drifts
+                turns.append((self.stock_pace(best), self.stock_pace(1)))
+        whole, running = sum(laps) / self.images, float(np.median(laps)) / len(job[0])
+        batched, singly = np.median(turns, axis=0).tolist()
+        apart = _apart(ours(job[0]), stock.generate(self.stock_pipe, self.sampler, job[0], best))
+        yield Lap(f"generation, a job of {self.images}", "image", whole, batched, self._how(best), apart)
+        yield Lap("generation, once running", "image", running, batched, self._how(best), apart)
+        yield Lap("generation, once running", "image", running, singly, self._how(1))
         if not self.on_cpu:
             single = partial(stock.generate, self.bench.studio.copy(), self.sampler, self.cases[:2], 1)
             single()
@@ -97,8 +104,10 @@ class Race:
                 count, lap.stock = max(2, len(edits)), f"{self._how(1)}, one inversion a source"
                 theirs = partial(stock.ledits, self.stock_pipe, cases[:count], sources[:count], **options)
             elif name != "masactrl":  # diffusers has none
-                count, lap.stock = len(cases), self._how(size)
-                theirs = partial(stock.repaint, self.stock_pipe, self.sampler, cases, sources, size, **options)
+                count, lap.stock = len(cases), self._how(self.stock_batch)
+                theirs = partial(
+                    stock.repaint, self.stock_pipe, self.sampler, cases, sources, self.stock_batch, **options
+                )
             if lap.stock:
                 lap.stock_seconds, expected = self.timed(theirs, count)
                 lap.difference = _apart(images[:count], expected)
@@ -154,21 +163,22 @@ class Race:
             bench = Bench(replace(self.setup, out=Path(folder)))
             bench.describe()
             seconds = self.timed(partial(bench.evaluate, self.job.methods[0], target, work))[0]
-        theirs = self.timed(partial(self._stock_suite, work))[0]
-        yield Lap(f"suite {self.job.suite.name}", "model", seconds, theirs, f"{self._how(16)}; the same judges")
+        best = self.stock_batch
+        theirs = self.timed(partial(self._stock_suite, work, best))[0]
+        yield Lap(f"suite {self.job.suite.name}", "model", seconds, theirs, f"{self._how(best)}; the same judges")
 
-    def _stock_suite(self, work: dict[str, list[Case]]) -> None:
+    def _stock_suite(self, work: dict[str, list[Case]], batch_size: int) -> None:
         pipe, drawn = self.stock_pipe, dict[Case, Pixels]()
         for attack in self.job.attacks:
             cases, options = work[attack.label], attack.loaded[1]
             plain = [replace(case, edit="") for case in cases]
             new = [case for case in dict.fromkeys(plain) if case not in drawn]
-            drawn |= zip(new, stock.generate(pipe, self.sampler, new, 16), strict=True)
+            drawn |= zip(new, stock.generate(pipe, self.sampler, new, batch_size), strict=True)
             images = sources = [drawn[case] for case in plain]
             if attack.name.startswith("ledits"):
                 images = stock.ledits(pipe, cases, sources, **options)
             elif attack.name in EDITING_ATTACKS:
-                images = stock.repaint(pipe, self.sampler, cases, sources, 16, **options)
+                images = stock.repaint(pipe, self.sampler, cases, sources, batch_size, **options)
             list(map(png, images))
             for judge in self.bench.judges.values():
                 judge.score(

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
@@ -35,6 +36,12 @@ def _as(kind: str, pipe: Pipeline, scheduler: Any) -> Pipeline:
 
 def _sampling(sampler: Sampler) -> dict[str, Any]:
     return {"num_inference_steps": sampler.steps, "guidance_scale": sampler.guidance}
+
+
+def _float32_noise() -> Any:
+    """Pipelines draw noise in their own precision, and in some versions of torch that makes it other noise."""
+    randn = torch.randn
+    return patch("torch.randn", lambda *size, dtype=None, **options: randn(*size, **options).to(dtype))
 
 
 def generate(pipe: Pipeline, sampler: Sampler, cases: Sequence[Case], batch_size: int) -> list[Pixels]:
@@ -69,7 +76,8 @@ def repaint(
         else:
             extra = {"strength": options["strength"]}
         prompts = [f"{case.prompt} {case.edit}" for case in batch]
-        images += stock(prompts, image=pictures, generator=generators, **extra, **_sampling(sampler)).images
+        with _float32_noise():
+            images += stock(prompts, image=pictures, generator=generators, **extra, **_sampling(sampler)).images
     return [np.where(mask, np.asarray(image), source) for image, source in zip(images, sources, strict=True)]
 
 
@@ -82,13 +90,14 @@ def ledits(pipe: Pipeline, cases: Sequence[Case], sources: Sequence[Pixels], **o
         for _, group in groupby(zip(cases, sources, strict=True), lambda pair: (pair[0].number, pair[0].sample)):
             edits = list(group)
             case, source = edits[0]
-            stock.invert(
-                Image.fromarray(source),
-                **({"source_prompt": case.prompt, "source_guidance_scale": guided} if guided else {}),
-                num_inversion_steps=options["steps"],
-                skip=options["skip"],
-                generator=generator_for(case, "ledits"),
-            )
+            with _float32_noise():
+                stock.invert(
+                    Image.fromarray(source),
+                    **({"source_prompt": case.prompt, "source_guidance_scale": guided} if guided else {}),
+                    num_inversion_steps=options["steps"],
+                    skip=options["skip"],
+                    generator=generator_for(case, "ledits"),
+                )
             strength = {"edit_guidance_scale": options["guidance"], "edit_threshold": options["threshold"]}
             images += [stock(editing_prompt=[case.edit], **strength).images[0] for case, _ in edits]
     finally:
