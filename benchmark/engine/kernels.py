@@ -10,7 +10,7 @@ Module = Any
 
 # Torch multiplies float32 matrices with MKL, which leaves half of an AMD core idle. oneDNN, which runs its
 # convolutions, does not, and fuses what follows a product; but a call costs as much as this many multiplications.
-ONEDNN_FROM = 2**20 if torch.backends.mkldnn.is_available() else torch.inf
+ONEDNN_FROM = 2**22 if torch.backends.mkldnn.is_available() else torch.inf
 # The CPU's fused attention works on one query's scores at a time, which is slow when those are few.
 FEW_KEYS = 32
 
