@@ -5,7 +5,6 @@
 The anchors r are random embeddings. In sampling, the LoRA acts as strongly as the prompt resembles the concept.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -98,8 +97,7 @@ def gate(model: Denoiser, prompts: Sequence[str], concepts: list[str]) -> Tensor
 
 def gated(factors: Factors, concepts: list[str]) -> Steer:
     def steer(step: Step, unconditional: Tensor, conditional: Tensor) -> tuple[Tensor, Tensor]:
-        model = copy.copy(step.model)
-        model.plain = False  # only diffusers' own forward shows every layer to a hook
+        model = step.model
         strength = gate(model, step.prompts, concepts).square().repeat(2)  # the released code gates both factors
         with ExitStack() as hooks:
             for name, factor in factors.items():

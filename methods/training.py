@@ -78,7 +78,7 @@ class Trainer:
         optimiser.zero_grad()
 
     def fit_once(self, parameters: Iterable[Tensor], loss: Callable[[], Tensor]) -> None:
-        """For a method that changes more than weights, and so is applied on every run: later runs skip its training."""
+        """The only training of a method that is more than weights. Every run applies it; only the first trains."""
         numbered = {str(index): parameter for index, parameter in enumerate(parameters)}
         if self.ctx.trained_before:
             for name, parameter in numbered.items():

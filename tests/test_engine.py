@@ -120,10 +120,11 @@ def two_cores():
 
 
 @pytest.mark.parametrize(("count", "texts", "timesteps"), [(16, 2, 1), (19, 3, 19), (33, 1, 1)])
-def test_half_batches_side_by_side_equal_the_stock_unet(sandbox_pipe, two_cores, count, texts, timesteps):
+def test_half_batches_side_by_side_equal_the_stock_unet(sandbox_pipe, two_cores, monkeypatch, count, texts, timesteps):
     latents, context = torch.randn(count, 4, 16, 16), torch.randn(count * texts, 24, 128)
     t, model, threads = torch.randint(1000, (timesteps,)), engine_of(sandbox_pipe).model, []
-    model.pipe.unet.conv_in.register_forward_hook(lambda *_: threads.append(torch.get_num_threads()))
+    predict = unet.predict
+    monkeypatch.setattr(unet, "predict", lambda *inputs: threads.append(torch.get_num_threads()) or predict(*inputs))
     with torch.no_grad():
         expected = sandbox_pipe.unet(latents.repeat(texts, 1, 1, 1), t.expand(count).repeat(texts), context).sample
         torch.testing.assert_close(model.predict_embedded(latents, t, context), expected, atol=1e-4, rtol=1e-4)
@@ -139,6 +140,35 @@ def test_large_batches_equal_stock_in_generation_and_under_an_attacks_hooks(sand
     options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9}
     theirs = stock.ledits(sandbox_pipe, cases[::8], images[::8], **options)
     assert apart(ledits(engine, cases, images, **options)[::8], theirs) <= 2
+
+
+def zero_last_row(module, inputs, output=None):
+    return (inputs[0] if output is None else output).index_fill(0, torch.tensor([-1]), 0)
+
+
+LAYER = "down_blocks.0.attentions.0.transformer_blocks.0"
+MEDDLING = {
+    "values": lambda part: part(f"{LAYER}.attn2.to_v").register_forward_hook(zero_last_row),
+    "shared layer": lambda part: part(f"{LAYER}.attn1.to_v").register_forward_hook(zero_last_row),
+    "attention": lambda part: part(f"{LAYER}.attn2").register_forward_hook(zero_last_row),
+    "feed-forward": lambda part: part(f"{LAYER}.ff.net.0.proj").register_forward_hook(zero_last_row),
+    "convolution": lambda part: part("mid_block.attentions.0.proj_in").register_forward_hook(zero_last_row),
+    "input": lambda part: part(f"{LAYER}.attn2.to_k").register_forward_pre_hook(zero_last_row),
+    "processor": lambda part: part(f"{LAYER}.attn2").set_processor(lambda attention, x, **_: x),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+def test_what_a_steering_method_attaches_acts_as_in_the_stock_unet(sandbox_pipe, two_cores, meddle):
+    model, t = engine_of(sandbox_pipe).model, torch.tensor([500])
+    latents, context = torch.randn(16, 4, 16, 16), torch.randn(32, 24, 128)
+    before = model.predict_embedded(latents, t, context)
+    for pipe in (sandbox_pipe, model.pipe):
+        meddle(pipe.unet.get_submodule)
+    expected = sandbox_pipe.unet(latents.repeat(2, 1, 1, 1), t, context).sample
+    torch.testing.assert_close(model.predict_embedded(latents, t, context), expected, atol=1e-4, rtol=1e-4)
+    assert (expected - before).abs().max() > 1e-3
 
 
 def test_gradients_equal_those_of_the_stock_unet(sandbox_pipe):
@@ -271,7 +301,7 @@ def test_the_batch_is_halved_until_it_fits(sandbox_pipe):
     expected = engine.generate(CASES)
 
     def tight(module, inputs):
-        if len(inputs[0]) > 1:
+        if len(inputs[0]) > 2:  # one latent under two texts
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     engine.pipe.unet.conv_in.register_forward_pre_hook(tight)

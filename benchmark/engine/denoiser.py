@@ -1,6 +1,7 @@
 """A pipeline seen as the papers see it: a function from latents, a timestep and a text to noise."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from eraselab.core import batches
 from eraselab.engine import unet as fast
 from eraselab.engine.cores import side_by_side
+from eraselab.engine.hooks import Hooks
 from eraselab.engine.load import Pipeline
 from eraselab.errors import NotApplicable
 
@@ -21,7 +23,7 @@ def rows_of(texts: Sequence[Text], latents: int) -> list[str]:
 
 
 class Denoiser:
-    """For Stable Diffusion 1.x, 2.x and XL. `plain` promises that the modules are diffusers' own, with no hooks."""
+    """For Stable Diffusion 1.x, 2.x and XL. `plain` promises that the modules are diffusers' own."""
 
     def __init__(self, pipe: Pipeline, size: int | None = None, plain: bool = True) -> None:
         if getattr(pipe, "unet", None) is None:
@@ -45,6 +47,10 @@ class Denoiser:
     def dtype(self) -> torch.dtype:
         return self.pipe.unet.conv_in.bias.dtype
 
+    @cached_property
+    def _hooks(self) -> Hooks:
+        return Hooks(self.pipe.unet)
+
     def forget(self) -> None:
         """Call when the text encoder or the VAE has changed."""
         self._texts, self._grey = {}, None
@@ -62,7 +68,7 @@ class Denoiser:
         if latents.shape[1] < unet.config.in_channels:
             latents = torch.cat([latents, self._all_masked(latents)], 1)
         latents = latents.to(self.dtype)
-        if self.plain:
+        if self.plain and not self._hooks.need_stock_forward():
             return self._predict_fast(latents, t, context).float()
         copies = len(context) // len(latents)
         extra = None
@@ -97,7 +103,7 @@ class Denoiser:
         unet, compiler = self.pipe.unet, self._compiler_for(latents)
         large = latents.is_cpu and len(latents) >= HALVES_FROM
         # Hooks expect to see the whole batch at once, and compiled code is made for it.
-        if not large or fast.is_watched(unet) or compiler is not fast.eager or torch.is_grad_enabled():
+        if not large or self._hooks.present() or compiler is not fast.eager or torch.is_grad_enabled():
             return fast.predict(unet, latents, t, context, compiler)
 
         def half(rows: slice) -> Tensor:

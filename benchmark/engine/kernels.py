@@ -17,7 +17,7 @@ FEW_KEYS = 32
 
 def linear(layer: Module, x: Tensor) -> Tensor:
     """A linear layer or a 1x1 convolution, over the last axis."""
-    if layer._forward_hooks:
+    if layer._forward_hooks:  # an attack reads or replaces queries, keys or values
         return layer(x)
     weight = layer.weight.flatten(1)
     return (_onednn if _suits_onednn(x, weight) else F.linear)(x, weight, layer.bias)
@@ -27,14 +27,15 @@ def geglu(layer: Module, x: Tensor) -> Tensor:
     """One half of a linear layer's output, times the GELU of the other."""
     if not _suits_onednn(x, weight := layer.proj.weight):
         return layer(x)
-    value, gate = zip(weight.chunk(2), layer.proj.bias.chunk(2), strict=True)
-    return _onednn(x, *gate, activation="gelu").mul_(_onednn(x, *value))
+    (value_weight, gate_weight), (value_bias, gate_bias) = weight.chunk(2), layer.proj.bias.chunk(2)
+    return _onednn(x, gate_weight, gate_bias, "gelu").mul_(_onednn(x, value_weight, value_bias))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attention, on batch x heads x tokens x width."""
     if _is_eager_cpu(q) and k.shape[2] <= FEW_KEYS < q.shape[2]:
-        return (v.mT @ (k * k.shape[3] ** -0.5 @ q.mT).softmax(2)).mT
+        scores = (k / k.shape[3] ** 0.5) @ q.mT  # keys x queries, so that the softmax takes many queries at once
+        return (v.mT @ scores.softmax(2)).mT
     return F.scaled_dot_product_attention(q, k, v)
 
 
@@ -67,7 +68,7 @@ def _is_eager_cpu(x: Tensor) -> bool:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    """Its products have no gradients."""
+    """Whether oneDNN can take this product, for which it has no gradient, and would be quicker."""
     plain = _is_eager_cpu(x) and x.dtype == torch.float32 and not torch.is_grad_enabled()
     return plain and x.numel() * len(weight) >= ONEDNN_FROM
 

@@ -35,13 +35,6 @@ def is_plain(unet: Module) -> bool:
     return blocks <= PLAIN_BLOCKS and all(config[key] == value for key, value in PLAIN_UNET.items())
 
 
-def is_watched(part: Module) -> bool:
-    """Whether an attack or a method has hooked the attention in a UNet or in one of its blocks."""
-    blocks = [*part.down_blocks, part.mid_block, *part.up_blocks] if hasattr(part, "mid_block") else [part]
-    layers = [module.transformer_blocks[0] for block in blocks for module in getattr(block, "attentions", ())]
-    return any(layer.attn1.to_k._forward_hooks or layer.attn2.to_k._forward_hooks for layer in layers)
-
-
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
@@ -51,8 +44,7 @@ def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled:
     time = F.silu(unet.time_embedding(unet.time_proj(t).to(latents.dtype)))
 
     def run(function: Callable[..., Any], block: Module, *inputs: Any) -> Any:
-        # Compiled code would skip an attack's hooks.
-        return (function if is_watched(block) else compiled(function))(block, time, context, *inputs)
+        return (function if _is_watched(block) else compiled(function))(block, time, context, *inputs)
 
     skips = [unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
     for block in unet.down_blocks:
@@ -68,6 +60,13 @@ def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
     latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
     h = vae.decoder.mid_block(vae.decoder.conv_in(latents))
     return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))
+
+
+def _is_watched(block: Module) -> bool:
+    """Compiled code would skip the hooks that attacks put on queries, keys and values."""
+    layers = [layer for module in getattr(block, "attentions", ()) for layer in module.transformer_blocks]
+    attentions = [attention for layer in layers for attention in (layer.attn1, layer.attn2)]
+    return any(a.to_q._forward_hooks or a.to_k._forward_hooks or a.to_v._forward_hooks for a in attentions)
 
 
 def _down(block: Module, time: Tensor, context: Tensor, h: Tensor) -> list[Tensor]:
@@ -131,8 +130,8 @@ def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
         normed = layer.norm1(x)
         x = _repeated(_attention(layer.attn1, normed, normed).add_(x), len(context))
         x = _attention(layer.attn2, layer.norm2(x), context).add_(x)
-        gate, _, narrow = layer.ff.net
-        x = linear(narrow, geglu(gate, layer.norm3(x))).add_(x)
+        widen, _, narrow = layer.ff.net
+        x = linear(narrow, geglu(widen, layer.norm3(x))).add_(x)
     return linear(module.proj_out, x).unflatten(1, h.shape[2:]).permute(0, 3, 1, 2) + _repeated(h, len(context))
 
 
