@@ -1,10 +1,12 @@
 """Times each feature beside its stock counterpart, on the same cases."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ import torch
 
 from eraselab.bench import Bench, Setup
 from eraselab.core import Case, Picture, Pixels, batches
+from eraselab.engine import tuning
 from eraselab.engine.engine import finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.weights import weights_of
@@ -42,11 +45,7 @@ class Race:
         # What a careful user would run: float32 on a CPU, half precision on a GPU.
         self.stock_dtype = torch.float32 if self.on_cpu else self.engine.dtype
         self.stock_pipe: Pipeline = self.bench.studio.copy().to(dtype=self.stock_dtype)
-        concepts = self.job.concepts.names
-        self.cases = [
-            Case(i, f"a photo of a {concepts[i % len(concepts)]}", i, concepts[i % len(concepts)])
-            for i in range(images)
-        ]
+        self.cases = self._cases(images)
         self.bench.expect(images)
 
     def timed(self, work: Callable[[], T], units: int = 1) -> tuple[float, T]:
@@ -57,14 +56,16 @@ class Race:
         return (time.perf_counter() - start) / units, result
 
     def stock_pace(self, batch_size: int) -> float:
-        cases = self.cases[: max(4, batch_size)]
+        cases = self._cases(max(4, batch_size))
         return self.timed(partial(stock.generate, self.stock_pipe, self.sampler, cases, batch_size), len(cases))[0]
 
     @cached_property
     def stock_batch(self) -> int:
         """The batch size at which stock diffusers is quickest. A first run at each size may be slow."""
-        sizes = [size for size in ((1, 8, 16, 32, 64) if self.on_cpu else (1, 16, 32)) if size <= self.images]
-        return min(sizes, key=lambda size: min(self.stock_pace(size) for _ in range(3 if self.on_cpu else 2)))
+        engine = self.engine
+        largest = 2 * tuning.batch_size(engine.pipe, engine.size, engine.device, self.stock_dtype)  # more may not fit
+        sizes = {min(size, largest) for size in ((8, 16, 32, 64) if self.on_cpu else (16, 32))}
+        return min(sorted(sizes), key=lambda size: min(self.stock_pace(size) for _ in range(2)))
 
     def generation(self) -> Iterator[Lap]:
         """The whole job, with any compiling; then its pace once running."""
@@ -73,12 +74,13 @@ class Race:
             return finite(self.bench.studio.generate(UNEDITED, cases))
 
         best, job = self.stock_batch, list(batches(self.cases, self.engine.batch_size))
-        laps, turns = [], []
+        laps, turns, every = [], [], math.ceil(len(job) / 8)
         for index, batch in enumerate(job):
             laps.append(self.timed(partial(ours, batch))[0])
-            if index % -(-len(job) // 8) == 0:  # in turns, since a machine's speed drifts
+            if index % every == 0:  # in turns, since a machine's speed drifts
                 turns.append((self.stock_pace(best), self.stock_pace(1)))
-        whole, running = sum(laps) / self.images, float(np.median(laps)) / len(job[0])
+        full = laps[: self.images // len(job[0])]
+        whole, running = sum(laps) / self.images, float(np.median(full)) / len(job[0])
         batched, singly = np.median(turns, axis=0).tolist()
         apart = _apart(ours(job[0]), stock.generate(self.stock_pipe, self.sampler, job[0], best))
         yield Lap(f"generation, a job of {self.images}", "image", whole, batched, self._how(best), apart)
@@ -184,6 +186,10 @@ class Race:
                 judge.score(
                     [Picture(a, c.concept, reference=b) for c, a, b in zip(cases, images, sources, strict=True)]
                 )
+
+    def _cases(self, count: int) -> list[Case]:
+        concepts = islice(cycle(self.job.concepts.names), count)
+        return [Case(i, f"a photo of a {concept}", i, concept) for i, concept in enumerate(concepts)]
 
     def _how(self, batch_size: int) -> str:
         return f"{str(self.stock_dtype).removeprefix('torch.')}, batch {batch_size}"
