@@ -37,7 +37,8 @@ class Engine:
                 nn.Module.to(network, memory_format=torch.channels_last)
         self.size = sampler.size or pipe.vae_scale_factor * _latent_side(pipe)
         self.batch_size = tuning.batch_size(pipe, self.size, device, dtype)
-        tuning.reuse_freed_memory()
+        if device.type == "cpu":
+            tuning.reuse_freed_memory()
 
     @cached_property
     def model(self) -> Denoiser:

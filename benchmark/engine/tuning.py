@@ -1,5 +1,7 @@
 """Choices that change speed and memory, and results only by rounding."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -32,8 +34,11 @@ def batch_size(pipe: Pipeline, size: int, device: torch.device, dtype: torch.dty
 
 
 def reuse_freed_memory() -> None:
-    """glibc returns a freed block to the system, to be paged in again, unless it has seen a larger one (to 32 MB)."""
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    """By default glibc hands freed tensors back to the system, and paging them in again costs a tenth of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for setting, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
