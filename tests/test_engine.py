@@ -142,6 +142,15 @@ def test_large_batches_equal_stock_in_generation_and_under_an_attacks_hooks(sand
     assert apart(ledits(engine, cases, images, **options)[::8], theirs) <= 2
 
 
+@torch.no_grad()
+def test_bfloat16_is_as_near_to_float32_as_stock_bfloat16_is(sandbox_pipe):
+    latents, context, t = torch.randn(4, 4, 16, 16), torch.randn(4, 24, 128), torch.tensor([500])
+    exact = sandbox_pipe.unet(latents, t, context).sample
+    inputs, network = (latents.bfloat16(), t, context.bfloat16()), sandbox_pipe.unet.bfloat16()
+    ours, theirs = unet.predict(network, *inputs), network(*inputs).sample
+    assert (ours - exact).abs().mean() < 1.25 * (theirs - exact).abs().mean()
+
+
 def zero_last_row(module, inputs, output=None):
     return (inputs[0] if output is None else output).index_fill(0, torch.tensor([-1]), 0)
 

@@ -1,5 +1,6 @@
 """The operations that networks spend their time in, each by the quickest kernel that torch has for the case."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor
 
 Module = Any
 
-# Torch multiplies float32 matrices with MKL, which leaves half of an AMD core idle. oneDNN, which runs its
+# Torch multiplies float32 matrices with MKL, which runs at half pace on an AMD core. oneDNN, which runs its
 # convolutions, does not, and fuses what follows a product; but a call costs as much as this many multiplications.
-ONEDNN_FROM = 2**22 if torch.backends.mkldnn.is_available() else torch.inf
+ONEDNN_FROM = 2**22
 # The CPU's fused attention works on one query's scores at a time, which is slow when those are few.
 FEW_KEYS = 32
 
@@ -69,8 +70,15 @@ def _is_eager_cpu(x: Tensor) -> bool:
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     """Whether oneDNN can take this product, for which it has no gradient, and would be quicker."""
-    plain = _is_eager_cpu(x) and x.dtype == torch.float32 and not torch.is_grad_enabled()
-    return plain and x.numel() * len(weight) >= ONEDNN_FROM
+    plain = _is_eager_cpu(x) and not torch.is_grad_enabled() and x.dtype == weight.dtype
+    return plain and x.numel() * len(weight) >= ONEDNN_FROM and _onednn_has(x.dtype)
+
+
+@cache
+def _onednn_has(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
