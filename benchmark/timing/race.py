@@ -64,7 +64,7 @@ class Race:
         """The batch size at which stock diffusers is quickest. A first run at each size may be slow."""
         engine = self.engine
         largest = 2 * tuning.batch_size(engine.pipe, engine.size, engine.device, self.stock_dtype)  # more may not fit
-        sizes = {min(size, largest) for size in ((8, 16, 32, 64) if self.on_cpu else (16, 32))}
+        sizes = {min(size, largest) for size in ((1, 8, 16, 32, 64) if self.on_cpu else (1, 16, 32))}
         return min(sorted(sizes), key=lambda size: min(self.stock_pace(size) for _ in range(2)))
 
     def generation(self) -> Iterator[Lap]:
