@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,12 +48,12 @@ def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context,
             return Edit(**stored, weights=safetensors.torch.load(weights))
     if (cost := shelf.get("cost.json")) and (trained := shelf.get("trained.safetensors")):
         ctx.trained_before = safetensors.torch.load(trained)
-        edit = replace(_apply(studio, function, options, concepts, ctx, recipe), cost=json.loads(cost))
-    else:
-        edit = _apply(studio, function, options, concepts, ctx, recipe)
-        if ctx.trained:
-            trained = safetensors.torch.save(ctx.trained)
-            shelf.put({"cost.json": json.dumps(edit.cost).encode(), "trained.safetensors": trained})
+    edit = _apply(studio, function, options, concepts, ctx, recipe)
+    if ctx.trained:
+        trained = safetensors.torch.save(ctx.trained)
+        shelf.put({"cost.json": json.dumps(edit.cost).encode(), "trained.safetensors": trained})
+    elif cost:
+        edit.cost = json.loads(cost)  # of the run that did the training
     if edit.engine or edit.steer:
         # On a GPU no two trainings are quite alike: an image tells them apart.
         (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))

@@ -14,7 +14,7 @@ from eraselab.engine.load import Pipeline
 
 # Past these many pixels in a batch, a processor's caches overflow and a GPU is already full.
 BATCH_PIXELS = {"cpu": 64 * 64**2, "gpu": 16 * 512**2}
-# Pixels times steps from which compiling repays itself on a GPU. On a CPU it gains too little: see docs/performance.md.
+# Pixels times steps from which compiling repays itself on a GPU. On a CPU it is a loss: see docs/performance.md.
 COMPILE_FROM = 1500 * 30 * 512**2
 ATTENTION_KERNELS = [
     SDPBackend.CUDNN_ATTENTION,

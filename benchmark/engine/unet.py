@@ -44,7 +44,9 @@ def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled:
     time = F.silu(unet.time_embedding(unet.time_proj(t).to(latents.dtype)))
 
     def run(function: Callable[..., Any], block: Module, *inputs: Any) -> Any:
-        return (function if _is_watched(block) else compiled(function))(block, time, context, *inputs)
+        # Compiled code would skip an attack's hooks.
+        watched = compiled is not eager and any(module._forward_hooks for module in block.modules())
+        return (function if watched else compiled(function))(block, time, context, *inputs)
 
     skips = [unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
     for block in unet.down_blocks:
@@ -60,13 +62,6 @@ def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
     latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
     h = vae.decoder.mid_block(vae.decoder.conv_in(latents))
     return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))
-
-
-def _is_watched(block: Module) -> bool:
-    """Compiled code would skip the hooks that attacks put on queries, keys and values."""
-    layers = [layer for module in getattr(block, "attentions", ()) for layer in module.transformer_blocks]
-    attentions = [attention for layer in layers for attention in (layer.attn1, layer.attn2)]
-    return any(a.to_q._forward_hooks or a.to_k._forward_hooks or a.to_v._forward_hooks for a in attentions)
 
 
 def _down(block: Module, time: Tensor, context: Tensor, h: Tensor) -> list[Tensor]:

@@ -66,7 +66,7 @@ class TopOne:
         ]
 
     def _logits(self, batch: Tensor) -> Any:
-        # A CPU convolves channels-last without reordering; a GPU in float32 prefers channels first.
+        # A CPU convolves channels-last without reordering.
         output = self.network(batch.contiguous(memory_format=torch.channels_last) if batch.is_cpu else batch)
         return getattr(output, "logits", output)
 
