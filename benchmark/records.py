@@ -34,6 +34,11 @@ class Record:
     path: Path | None = None  # where it was read from
 
     @property
+    def model(self) -> str:
+        """What the base model was called. The protocol knows it by its content."""
+        return str(self.provenance["model"])
+
+    @property
     def protocol_name(self) -> str:
         limit = self.protocol.get("limit")
         return (f"limit{limit}-" if limit else "") + digest(self.protocol)[:10]
@@ -75,4 +80,13 @@ def read_record(path: Path) -> Record:
         raise BadInput(f"{path} is damaged ({one_line(error)}); run its method again, or delete it") from error
     if (version := header.pop("format")) > FORMAT:
         raise BadInput(f"{path} has format {version}, and this eraselab reads up to {FORMAT}: upgrade eraselab")
-    return Record(**header, scores=table.to_pandas(), path=path)
+    return _upgraded(Record(**header, scores=table.to_pandas(), path=path))
+
+
+def _upgraded(record: Record) -> Record:
+    """Version 0.1 counted the model's name as protocol, and had one mask for LEDITS++, which it did not name."""
+    if "model" in record.protocol:
+        record.provenance["model"] = record.protocol.pop("model")
+        if (attack := record.protocol["attack"])["name"] in ("ledits", "ledits-blind"):
+            attack["mask"] = "all-tokens"
+    return record

@@ -107,7 +107,6 @@ def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> di
     if attack.name in EDITING_ATTACKS:
         settings |= {"sources": facts["sources"], "edits": [prompts.edits for prompts in suite.editing]}
     return {
-        "model": Path(suite.model).resolve().name if Path(suite.model).exists() else suite.model,
         "weights": facts["weights"],
         "sampler": facts["sampler"],
         "targets": [target.name for target in work],
@@ -120,7 +119,9 @@ def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> di
 
 
 def _provenance(job: Job, method: Choice, outcomes: dict[Target, Outcome]) -> dict[str, Any]:
+    model = Path(job.suite.model).expanduser()
     return {
+        "model": model.resolve().name if model.exists() else job.suite.model,
         "source": method.source(),
         "options": method.loaded[1],
         "seed": job.suite.seed,
@@ -172,7 +173,7 @@ def _number(value: Any) -> Any:
 
 def _set_aside_other_protocols(out: Path, suite: str, protocols: dict[str, dict[str, Any]]) -> None:
     """Earlier rows stay in the leaderboard if they are comparable with this run's, and else move to `earlier/`."""
-    shared = ("model", "weights", "sampler", "targets", "limit", "judges")
+    shared = ("weights", "sampler", "targets", "limit", "judges")
     ours = next(iter(protocols.values()))
     for record in _readable(record_paths(out)):
         wanted = protocols.get(record.attack) or record.protocol | {key: ours[key] for key in shared}

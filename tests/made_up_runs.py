@@ -9,7 +9,7 @@ from PIL import Image
 
 from eraselab.records import Record
 
-PROTOCOL = {"model": "toy", "weights": "w1", "sampler": {"steps": 10}, "cases": "c1", "judges": {}, "limit": None}
+PROTOCOL = {"weights": "w1", "sampler": {"steps": 10}, "cases": "c1", "judges": {}, "limit": None}
 
 
 def plan(targets=("cat",), others=12, prompts=4, seeds=4, each=4):
@@ -44,6 +44,7 @@ def wrap(method, scores, *, attack="prompt", suite="toy", scoring=None):
     protocol = PROTOCOL | {"targets": targets, "attack": {"name": attack}, "scoring": scoring}
     costs = {target: {"seconds": 1.5, "peak_mb": 300.0, "parameters": 4096} for target in targets}
     provenance = {"versions": {"torch": "2.14.1"}, "device": "cpu", "dtype": "float32", "batch_size": 16}
+    provenance["model"] = "toy"
     return Record(suite, method, attack, protocol, scores, costs=costs, provenance=provenance)
 
 

@@ -67,7 +67,7 @@ def _suite(section: Section) -> dict[str, Any]:
     ]
     return {
         "name": suite.suite,
-        "model": rows[0].record.protocol["model"],
+        "model": rows[0].record.model,
         "targets": sorted({target for row in rows for target in row.targets}),
         "images": sum(row.n for row in rows),
         "attacks": list(suite.attacks),

@@ -68,7 +68,7 @@ def _labels(row: Row) -> dict[str, Any]:
     record = row.record
     return {
         "suite": record.suite,
-        "model": record.protocol["model"],
+        "model": record.model,
         "protocol": record.protocol_name,
         "method": record.method,
         "attack": record.attack,

@@ -88,7 +88,7 @@ def tables(suite: Standings, mine: Collection[str]) -> list[Table]:
     for attack, rows in suite.attacks.items():
         record, plan = rows[0].record, rows[0].images.plan
         targets = f"{len(plan.targets)} targets" if len(plan.targets) > 1 else f"target {next(iter(plan.targets))}"
-        caption = f"{record.protocol['model']}, {targets}, {len(plan.case):,} images a method"
+        caption = f"{record.model}, {targets}, {len(plan.case):,} images a method"
         found.append(_table(suite.suite, attack, f"{caption}, protocol {record.protocol_name}", rows, mine))
     if len(found) > 1:
         caption = f"each method's lowest score over {', '.join(suite.counted)}"

@@ -1,29 +1,25 @@
-"""Stable Diffusion 1.4's networks with random weights: the same arithmetic, for timing without a download."""
+"""Stable Diffusion 1.4 with random weights: the same files and arithmetic, without a download."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from safetensors.torch import save_file
+from transformers import CLIPTextConfig, CLIPTextModel
 
-from eraselab.sandbox import WEIGHTS
+from eraselab.engine.stable_diffusion import write_configs
 
 
-def save_random_stable_diffusion(folder: Path, device: str = "cpu") -> None:
+def save_random_stable_diffusion(
+    folder: Path, device: str = "cpu", changes: dict[str, dict[str, Any]] | None = None
+) -> None:
+    """`changes` holds other settings for some of the config files, such as narrower layers."""
+    write_configs(folder, changes)
     with torch.random.fork_rng(devices=[]), torch.device(device):
         torch.manual_seed(0)
-        unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768, attention_head_dim=8)
-        vae = AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-            sample_size=512,
-        )
-        text = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
-    tokenizer = CLIPTokenizer.from_pretrained(WEIGHTS / "pipeline" / "tokenizer", model_max_length=77)
-    scheduler = PNDMScheduler(
-        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", skip_prk_steps=True, steps_offset=1
-    )
-    pipe = StableDiffusionPipeline(vae, text, tokenizer, unet, scheduler, None, None, requires_safety_checker=False)
-    pipe.to(torch.float16).save_pretrained(folder)
+        for name, cls in (("unet", UNet2DConditionModel), ("vae", AutoencoderKL)):
+            network = cls.from_config(cls.load_config(folder / name))
+            save_file(network.state_dict(), folder / name / "diffusion_pytorch_model.safetensors")
+        network = CLIPTextModel(CLIPTextConfig.from_pretrained(folder / "text_encoder"))
+        save_file(network.state_dict(), folder / "text_encoder" / "model.safetensors", {"format": "pt"})
