@@ -62,6 +62,7 @@ class Sources(Table):
     """Where editing attacks get their images, if not from the base model."""
 
     model: str | None = None
+    revision: str | None = None
     sampler: Sampler = Sampler()
     folder: str | None = None
 
@@ -78,6 +79,7 @@ class Suite(Table):
     name: str
     description: str = ""
     model: str = "CompVis/stable-diffusion-v1-4"
+    revision: str | None = None  # of a model on the hub: a branch, tag or commit
     sampler: Sampler = Sampler()
     sensitive: bool = False
     seed: Seed = 0  # of the methods
