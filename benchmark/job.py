@@ -10,7 +10,7 @@ from eraselab import sensitive
 from eraselab.cases import balanced, expanded, from_templates, replayed, with_concepts_named, with_synonyms
 from eraselab.concepts import Concepts
 from eraselab.core import Case, Target
-from eraselab.downloads import fetch
+from eraselab.downloads import PublicFile
 from eraselab.errors import BadInput, unknown
 from eraselab.files import file_digest
 from eraselab.judges.class_names import ClassNames
@@ -19,6 +19,7 @@ from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice, Kind, loc
 from eraselab.suite import PromptSet, Suite
 
 MAX_CASES = 5_000_000
+KEEP_LISTS = {"ace": "priors", "fade": "adjacent", "advunlearn": "retain"}  # these cannot do without concepts to keep
 Wanted = str | Callable[..., Any]
 Rows = list[tuple[PromptSet, list[Case]]]
 
@@ -36,12 +37,14 @@ class Job:
         self.methods = [replace(method, training=suite.training) for method in methods]
         self.attacks = self._choose("attack", attacks)
 
-        generation, users = _with_files(suite.generation, prompts)
-        self._files = {s.file: read_prompts(_local(s)) for s in generation + suite.editing if s.file}
+        generation, users = with_files(suite.generation, prompts)
+        self.prompt_sets = generation + suite.editing
+        self._files = {s.file: read_prompts(_local(s)) for s in self.prompt_sets if s.file}
         in_files = (case.concept for file in self._files.values() for case in file.cases)
         held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file].cases)
         self.concepts = Concepts(self.suite, wanted.get("concepts", ()), in_files, held_out)
         self.targets = self.concepts.targets
+        self.has_suites_concepts = not (users or wanted.get("concepts")) and self.suite is suite
         self.judges = self._choose("judge", judges)
 
         about = [*self.concepts.names, *(s.about or "" for s in generation)]
@@ -81,15 +84,25 @@ class Job:
             choice.given["zero_shot"] = self.concepts.names
         return choice
 
-    def helper_judges(self) -> list[Choice]:
-        """The CLIP models that methods and the suite will ask for, besides the judges that score."""
-        names = {method.name for method in self.methods}
-        ace = [method.given for method in self.methods if method.name == "ace" and "priors" not in method.given]
-        candidates = len(self.concepts.candidates(self.targets[0]))
-        chooses = any(given.get("neighbours") or candidates > 30 for given in ace)
-        wanted = ["clip"] * bool("ace" in names or (self.suite.shares and "uce" in names))
-        wanted += [self.suite.neighbourhood.clip] * bool(self.suite.nearest or "fade" in names or chooses)
-        return list(map(self.judge, wanted))
+    def helper_judges(self, methods: Sequence[Choice] | None = None) -> list[Choice]:
+        """The CLIP models that these methods will ask for, or else all methods and the suite, besides the judges."""
+        wanted = [self.suite.neighbourhood.clip] if self.suite.nearest and methods is None else []
+        for method in self.methods if methods is None else methods:
+            if method.name == "ace" or (method.name == "uce" and (self.suite.shares or method.given.get("debias"))):
+                wanted.append("clip")
+            if any(self.seeks_neighbours(method, target) for target in self.targets):
+                wanted.append(self.suite.neighbourhood.clip)
+        return [self.judge(name) for name in dict.fromkeys(wanted)]
+
+    def seeks_neighbours(self, method: Choice, target: Target) -> bool:
+        """Whether the method has more candidates to keep than it wants, and so ranks them by the model's images."""
+        if (
+            method.name not in KEEP_LISTS
+            or "neighbours" not in method.options
+            or method.options[KEEP_LISTS[method.name]]
+        ):
+            return False
+        return bool(method.options["neighbours"] < len(self.concepts.candidates(target)))
 
     def shares(self, concept: str) -> dict[str, float]:
         """In a bias suite, the share of the concept's images that each attribute should have."""
@@ -106,6 +119,7 @@ class Job:
                 raise unknown(f"{kind} in the settings of {self.suite.name}:", name, locations(kind))
         chosen: dict[str, Choice] = {}
         for choice in (self.judge(item) if kind == "judge" else Choice.parse(kind, item, settings) for item in wanted):
+            choice = replace(choice, ours=self.suite.is_built_in and ":" not in choice.label)
             if chosen.setdefault(choice.label, choice) != choice:
                 raise BadInput(f"two different {kind}s are both called {choice.label}")
         return list(chosen.values())
@@ -162,10 +176,10 @@ def _with_class_list(suite: Suite, judges: Iterable[Wanted]) -> Suite:
 
 def _local(prompts: PromptSet) -> Path:
     assert prompts.file
-    return fetch(prompts.file, prompts.sha256) if prompts.sha256 else Path(prompts.file)
+    return PublicFile(prompts.file, prompts.sha256).fetch() if prompts.sha256 else Path(prompts.file)
 
 
-def _with_files(sets: list[PromptSet], paths: Sequence[Path]) -> tuple[list[PromptSet], PromptSet | None]:
+def with_files(sets: list[PromptSet], paths: Sequence[Path]) -> tuple[list[PromptSet], PromptSet | None]:
     """The prompt sets, and the user's own among them. A mere copy of a suite's public file only saves the download."""
     public = [s for s in sets if s.file]
     copies = {file_digest(path): path for path in paths if public and path.is_file()}

@@ -6,11 +6,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eraselab.downloads import cached, fetch
+from eraselab.downloads import PublicFile
 from eraselab.errors import BadInput
 
 CONTENT = b"prompt\na photo of a cat\n" * 200
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
+
+
+def fetch(url, sha256):
+    return PublicFile(url, sha256).fetch()
+
+
+def cached(url, sha256):
+    return PublicFile(url, sha256).is_cached()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -58,7 +66,7 @@ def test_a_failure_says_what_to_put_where_and_leaves_nothing(server, cache, name
     with pytest.raises(BadInput, match=cause) as caught:
         fetch(f"{server.url}/{name}", sha256)
     message = str(caught.value)
-    assert f"{server.url}/{name}" in message and str(cache / name) in message and "\n" not in message
+    assert f"{server.url}/{name}" in message and str(cache) in message and "\n" not in message
     assert list(cache.iterdir()) == []
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
 from PIL import Image
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_model_data_config
 from torch import Tensor
@@ -20,7 +19,8 @@ from eraselab.errors import BadInput
 from eraselab.files import digest
 from eraselab.judges.batches import in_batches
 from eraselab.judges.class_names import ClassNames
-from eraselab.judges.weights import from_the_hub, frozen, loading, read_state_dict, torch_hub_weights, weights_digest
+from eraselab.judges.origins import RESNET50, RESNET50_HF, classifier_origin, is_timm, local
+from eraselab.judges.weights import frozen, loading, read_state_dict, weights_digest
 
 PAPERS_WEIGHTS = ResNet50_Weights.IMAGENET1K_V2
 PROCESSOR_SETTINGS = (
@@ -75,8 +75,9 @@ class Resnet50(TopOne):
     """torchvision's ResNet-50 (IMAGENET1K_V2), as in the ESD and UCE papers."""
 
     def __init__(self, device: str) -> None:
-        weights = torch_hub_weights(PAPERS_WEIGHTS.url)
-        with loading("torchvision's ResNet-50", "delete the file from torch's cache and fetch it again"):
+        file = RESNET50.fetch()
+        with loading("torchvision's ResNet-50", f"delete {file} and fetch it again"):
+            weights = read_state_dict(file)
             model = Loaded(_resnet50(weights), PAPERS_WEIGHTS.transforms(), "resize 232, crop 224", 1000)
         super().__init__(device, "resnet50 IMAGENET1K_V2", model, ClassNames(imagenet_classes()))
 
@@ -85,9 +86,9 @@ class Resnet50Hf(TopOne):
     """microsoft/resnet-50, as in the attack papers."""
 
     def __init__(self, device: str) -> None:
-        name = "microsoft/resnet-50"
-        with loading(name, from_the_hub(name)):
-            model = _from_transformers(name)
+        name, folder = RESNET50_HF.name, RESNET50_HF.fetch()
+        with loading(name, f"delete {folder} and fetch it again"):
+            model = _from_transformers(folder)
         super().__init__(device, name, model, ClassNames(imagenet_classes()))
 
 
@@ -96,22 +97,18 @@ class Classifier(TopOne):
 
     def __init__(self, device: str, *, model: str, classes: str | None = None) -> None:
         names = ClassNames.read(Path(classes).expanduser()) if classes else None
-        path = Path(model).expanduser()
+        path = local(origin := classifier_origin(model))
         if path.is_file():
             with loading(model, "a file must be the state dict of a torchvision ResNet-50"):
                 loaded = _fine_tuned_resnet50(path)
-        elif path.is_dir():
-            with loading(model, "a folder must hold a timm or transformers classifier, with its config.json"):
-                loaded = _from_timm(f"local-dir:{path}") if _is_timm(path / "config.json") else _from_transformers(path)
         else:
-            with loading(model, f"there is no such file or folder; if it is a hub id, {from_the_hub(model)}"):
-                config = Path(hf_hub_download(model, "config.json"))
-                loaded = _from_timm(f"hf-hub:{model}") if _is_timm(config) else _from_transformers(model)
+            with loading(model, "a folder must hold a timm or transformers classifier, with its config.json"):
+                loaded = _from_timm(path) if is_timm(path / "config.json") else _from_transformers(path)
         if names is None:
             if not loaded.classes:
                 raise BadInput(f"{model} does not name its classes: give classes=FILE, with one name on each line")
             names = ClassNames(loaded.classes)
-        super().__init__(device, "classifier" if path.exists() else model, loaded, names)
+        super().__init__(device, "classifier" if isinstance(origin, Path) else model, loaded, names)
 
 
 def imagenet_classes() -> list[str]:
@@ -133,12 +130,8 @@ def _fine_tuned_resnet50(path: Path) -> Loaded:
     return Loaded(network, transforms.Compose(steps), "resize 224, no crop", network.fc.out_features)
 
 
-def _is_timm(config: Path) -> bool:
-    return "architecture" in (settings := json.loads(config.read_bytes())) and "model_type" not in settings
-
-
-def _from_timm(source: str) -> Loaded:
-    network = timm.create_model(source, pretrained=True)
+def _from_timm(folder: Path) -> Loaded:
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True)
     settings = resolve_model_data_config(network)
     classes = network.pretrained_cfg.get("label_names")
     if isinstance(classes, dict):
@@ -149,7 +142,7 @@ def _from_timm(source: str) -> Loaded:
     return Loaded(network, create_transform(**settings), preprocessing, network.num_classes, classes)
 
 
-def _from_transformers(source: str | Path) -> Loaded:
+def _from_transformers(source: Path) -> Loaded:
     from transformers import AutoImageProcessor, AutoModelForImageClassification  # slow, and the others do without
 
     network, report = AutoModelForImageClassification.from_pretrained(

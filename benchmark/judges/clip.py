@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import open_clip
 import torch
@@ -9,10 +10,13 @@ from PIL import Image
 from torch import Tensor
 
 from eraselab.core import Picture, Pixels, Scores
-from eraselab.errors import BadInput, unknown
+from eraselab.errors import unknown
 from eraselab.files import digest
 from eraselab.judges.batches import Memo, in_batches
-from eraselab.judges.weights import from_the_hub, frozen, loading, weights_digest
+from eraselab.judges.origins import CLIP_MODEL, CLIP_TAG, clip_origins, local
+from eraselab.judges.weights import frozen, loading, weights_digest
+
+PREPROCESSING = ("mean", "std", "interpolation", "resize_mode")
 
 
 class Clip:
@@ -24,18 +28,18 @@ class Clip:
         self,
         device: str,
         *,
-        model: str = "ViT-B-32-quickgelu",
-        pretrained: str = "openai",
+        model: str = CLIP_MODEL,
+        pretrained: str = CLIP_TAG,
         zero_shot: list[str] | None = None,
     ) -> None:
         self.device = device
         self.zero_shot = list(dict.fromkeys(zero_shot or []))
-        source, tag, name, remedy = _locate(model, pretrained)
+        source, arguments, name, remedy = _locate(model, pretrained)
         with loading(f"the CLIP model {model}", remedy):
-            network, self.preprocess = open_clip.create_model_from_pretrained(source, tag)
+            network, self.preprocess = open_clip.create_model_from_pretrained(source, **arguments)
             self.tokenizer = open_clip.get_tokenizer(source)
         settings = open_clip.get_model_preprocess_cfg(network)
-        steps = digest([settings[key] for key in ("mean", "std", "interpolation", "resize_mode")], self.zero_shot)
+        steps = digest([settings[key] for key in PREPROCESSING], self.zero_shot)
         size = settings["size"] if isinstance(settings["size"], int) else settings["size"][0]
         self.identity = f"clip {name} {weights_digest(network)}, {size} px {steps[:8]}"
         self.network = frozen(network, device)
@@ -92,26 +96,16 @@ class Clip:
         return [scores(picture, image) for picture, image in zip(pictures, images, strict=True)]
 
 
-def _locate(model: str, pretrained: str) -> tuple[str, str | None, str, str]:
-    """open_clip's model name and tag, a name that holds no path, and what to do if loading fails."""
-    if model == "sandbox":
-        from eraselab.sandbox import WEIGHTS
-
-        return f"local-dir:{WEIGHTS / 'clip'}", None, model, "reinstall eraselab, which ships it"
-    if model.startswith("hf-hub:"):
-        return model, None, model, from_the_hub(model.removeprefix("hf-hub:"))
-    if model not in open_clip.list_models():
-        if not (folder := Path(model).expanduser()).is_dir():
-            raise unknown("CLIP model or folder", model, ["sandbox", *open_clip.list_models()])
-        remedy = "the folder must hold open_clip_config.json and open_clip_model.safetensors"
-        return f"local-dir:{folder}", None, "folder", remedy
-    if not (settings := open_clip.get_pretrained_cfg(model, pretrained)):
-        if not (file := Path(pretrained).expanduser()).is_file():
-            raise unknown(f"{model} weights tag or file", pretrained, open_clip.list_pretrained_tags_by_model(model))
-        return model, str(file), model, f"{pretrained} must hold that model's weights"
-    # open_clip only warns of the wrong activation, and then gives plausible but wrong scores.
-    if settings.get("quick_gelu", False) and not open_clip.get_model_config(model).get("quick_gelu", False):
-        raise BadInput(f"the {pretrained} weights were trained with QuickGELU: use model={model}-quickgelu")
-    if repository := settings.get("hf_hub"):
-        return model, pretrained, model, from_the_hub("/".join(repository.split("/")[:2]))
-    return model, pretrained, model, f"download {settings['url']} and give it as pretrained=FILE"
+def _locate(model: str, pretrained: str) -> tuple[str, dict[str, Any], str, str]:
+    """open_clip's model name and other arguments, a name that holds no path, and what to do if loading fails."""
+    origins = clip_origins(model, pretrained)
+    path, *_ = map(local, origins)
+    if path.is_file():
+        return model, {"pretrained": str(path)}, model, f"{pretrained} must hold that model's weights"
+    if isinstance(origins[0], Path) or model.startswith("hf-hub:"):
+        remedy = f"{path} must hold open_clip_config.json and open_clip_model.safetensors"
+        return f"local-dir:{path}", {}, model if model == "sandbox" or "hf-hub:" in model else "folder", remedy
+    # Given the tag itself, open_clip would ask the hub again. Given a file, it has to be told the tag's preprocessing.
+    file, settings = origins[0].cached_files()[0], open_clip.get_pretrained_cfg(model, pretrained)
+    arguments = {"pretrained": str(file)} | {f"image_{key}": settings.get(key) for key in PREPROCESSING}
+    return model, arguments, model, f"delete {file} and fetch it again"

@@ -4,18 +4,18 @@ import base64
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch_fidelity import metric_fid, metric_kid
-from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
+from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
 from eraselab.core import Picture, Scores
 from eraselab.errors import BadInput
 from eraselab.judges.batches import in_batches
-from eraselab.judges.weights import frozen, loading, read_state_dict, torch_hub_weights, weights_digest
+from eraselab.judges.origins import INCEPTION, inception_origin, local
+from eraselab.judges.weights import frozen, loading, read_state_dict, weights_digest
 
 STORED = np.dtype("<f2")  # half the size of float32, at a rounding far below FID's sampling error
 KID_SUBSETS, KID_SUBSET_SIZE = 100, 1000
@@ -28,8 +28,9 @@ class Fid:
 
     def __init__(self, device: str, *, weights: str | None = None) -> None:
         self.device = device
-        with loading("FID's Inception network", f"download {URL_INCEPTION_V3} and give it as weights=FILE"):
-            state = read_state_dict(Path(weights).expanduser()) if weights else torch_hub_weights(URL_INCEPTION_V3)
+        file = local(inception_origin(weights))
+        with loading("FID's Inception network", f"{file} must be a copy of {INCEPTION.url}"):
+            state = read_state_dict(file)
             # torch-fidelity unpickles its file with no restrictions, so it gets only a copy of the tensors.
             torch.save(state, copy := io.BytesIO())
             copy.seek(0)

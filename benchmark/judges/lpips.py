@@ -3,23 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any
 
 import lpips
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
 from PIL import Image
-from safetensors import safe_open
 from torch import Tensor
-from torchvision.models import AlexNet_Weights, VGG16_Weights
 
 from eraselab.core import Picture, Pixels, Scores, batches
 from eraselab.errors import BadInput
 from eraselab.judges.batches import Memo, in_batches, on_threads
-from eraselab.judges.weights import from_the_hub, frozen, loading, torch_hub_weights, weights_digest
+from eraselab.judges.origins import LPIPS_BACKBONES, LPIPS_NET, LpipsNet
+from eraselab.judges.weights import frozen, loading, read_state_dict, weights_digest
 
-TIMM_VGG = "timm/vgg16.tv_in1k"
 SMALLEST = {"alex": 31, "vgg": 16, "timm-vgg16": 16}
 
 
@@ -28,7 +25,7 @@ class Lpips:
 
     needs_reference = True
 
-    def __init__(self, device: str, *, net: Literal["alex", "vgg", "timm-vgg16"] = "alex", size: int = 64) -> None:
+    def __init__(self, device: str, *, net: LpipsNet = LPIPS_NET, size: int = 64) -> None:
         if size < SMALLEST[net]:
             raise BadInput(f"LPIPS with {net} needs a size of at least {SMALLEST[net]}, not {size}")
         self.device, self.size = device, size
@@ -81,7 +78,8 @@ class Lpips:
 
 def _network(net: str) -> Any:
     kind = "alex" if net == "alex" else "vgg"
-    backbone = _backbone(net)
+    path = LPIPS_BACKBONES[net].fetch()
+    backbone = read_state_dict(path / "model.safetensors" if path.is_dir() else path)
     # On the meta device, the classifier head that lpips builds and throws away costs nothing,
     # and a weight that is not filled below is an error instead of a random number.
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -91,13 +89,3 @@ def _network(net: str) -> Any:
     heads = torch.load(str(files("lpips") / f"weights/v0.1/{kind}.pth"), map_location="cpu", weights_only=True)
     network.lins.load_state_dict({key.removeprefix("lin"): value for key, value in heads.items()}, assign=True)
     return network.to(memory_format=torch.channels_last)
-
-
-def _backbone(net: str) -> dict[str, Tensor]:
-    if net != "timm-vgg16":
-        return torch_hub_weights((AlexNet_Weights if net == "alex" else VGG16_Weights).IMAGENET1K_V1.url)
-    with (
-        loading(TIMM_VGG, from_the_hub(TIMM_VGG)),
-        safe_open(hf_hub_download(TIMM_VGG, "model.safetensors"), "pt") as file,
-    ):
-        return {key: file.get_tensor(key) for key in file.keys() if key.startswith("features.")}  # noqa: SIM118

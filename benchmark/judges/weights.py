@@ -1,4 +1,4 @@
-"""Getting a judge's weights, and naming them."""
+"""Reading a judge's weights, and naming them."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -24,18 +23,6 @@ def loading(what: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise BadInput(f"cannot load {what}: {remedy} ({one_line(error)[:160]})") from error
-
-
-def from_the_hub(repository: str) -> str:
-    """The remedy for a hub model that could not be downloaded."""
-    return f"run `hf download {repository}` where the hub is reachable and copy its cache folder into {HF_HUB_CACHE}"
-
-
-def torch_hub_weights(url: str) -> dict[str, Tensor]:
-    """A state dict from torch's own cache, downloaded on first use."""
-    name = url.rpartition("/")[2]
-    with loading(name, f"download {url} and put it in {Path(torch.hub.get_dir()) / 'checkpoints'}"):
-        return torch.hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True)
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:

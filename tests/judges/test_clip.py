@@ -84,10 +84,8 @@ class TestClip:
             Clip("cpu", model=str(copy))
 
     def test_bad_input(self, judge, tmp_path, monkeypatch):
-        def offline(*_, **__):
-            raise OSError("offline")
-
-        monkeypatch.setattr(open_clip.factory, "download_pretrained", offline)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
         for options, message in [
             ({}, "hf download timm/vit_base_patch32_clip_224.openai"),
             ({"model": "ViT-B-32"}, "ViT-B-32-quickgelu"),
