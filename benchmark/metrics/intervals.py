@@ -104,8 +104,7 @@ class Clusters:
         else:
             n = rate * (1 - rate) * (ndtri(TAIL) / t / max(spread, NO_SPREAD)) ** 2
             n = min(max(n, clusters), self.cases)
-        lo, hi = betaincinv(n * rate + 0.5, n * (1 - rate) + 0.5, [TAIL, 1 - TAIL])
-        return Estimate(rate, min(lo, rate), max(hi, rate), noise).times(100)
+        return Estimate(rate, *jeffreys(rate, n), noise).times(100)
 
     def _bootstrap(self, values: Floats) -> tuple[float, Floats, float, float]:
         """The mean, its draws' deviations, their spread, and Student's t at Satterthwaite's degrees of freedom."""
@@ -119,6 +118,11 @@ class Clusters:
         noise = np.bincount(self.slot, residuals) @ _signs()[self.slots]
         freedom = variances.sum() ** 2 / (variances**2 / self.freedom).sum()
         return value, noise, _spread(noise), float(stdtrit(freedom, 1 - TAIL))
+
+
+def jeffreys(rate: float, images: float, tail: float = TAIL) -> tuple[float, float]:
+    lo, hi = betaincinv(images * rate + 0.5, images * (1 - rate) + 0.5, [tail, 1 - tail])
+    return min(lo, rate), max(hi, rate)
 
 
 def _varies(codes: Codes, stratum: Codes) -> Mask:

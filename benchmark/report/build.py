@@ -11,6 +11,9 @@ from eraselab.metrics.ranking import Standings, standings
 from eraselab.registry import BUILT_IN
 from eraselab.report import grid, markup, sheets
 from eraselab.report.page import Section, page
+from eraselab.report.published.comparison import compare
+from eraselab.report.published.figures import names_published
+from eraselab.report.published.table import published_table
 from eraselab.report.sources import merge, read_folder
 from eraselab.report.tables import tables
 
@@ -27,7 +30,8 @@ def leaderboard(
     if not folders:
         raise BadInput("name at least one folder of scores")
     out = Path(folders[0] if out is None else out)
-    records = list(merge([record for folder in folders for record in read_folder(Path(folder))]).values())
+    runs = [folders[0], *(folder for folder in folders[1:] if not names_published(folder))]  # those are shown anyway
+    records = list(merge([record for folder in runs for record in read_folder(Path(folder))]).values())
     if mine is None:
         mine = {record.method for record in records if record.method.partition(":")[0] not in BASELINES}
     suites = standings(records)
@@ -38,15 +42,22 @@ def leaderboard(
     sheets.write_csv(sheets.worst_case(suites), out / "worst_case.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
-    sections = [Section(suite, tables(suite, set(mine) - {UNEDITED}), _pictures(suite)) for suite in suites]
+    comparisons = compare(sheets.all_rows(suites))
+    sections = [
+        Section(
+            suite, tables(suite, set(mine) - {UNEDITED}), _pictures(suite), published_table(suite.suite, comparisons)
+        )
+        for suite in suites
+    ]
+    published = [section.published for section in sections if section.published]
     every_table = [table for section in sections for table in section.tables]
-    markup.write_text(out / "leaderboard.md", markup.markdown(every_table))
+    markup.write_text(out / "leaderboard.md", markup.markdown(every_table, published))
     markup.write_text(out / "leaderboard.tex", markup.latex(every_table))
     markup.write_text(out / "report.html", page(sections))
     if pictured := next((section for section in sections if section.pictures), None):
         columns = grid.overview(list(pictured.pictures.values()))
         grid.write_grid(columns, grid.pictured_methods(pictured.suite.worst, columns), out / "grid.png")
-    board.attrs = {"tables": every_table, "report": str(out / "report.html")}
+    board.attrs = {"tables": every_table, "published": published, "report": str(out / "report.html")}
     return board
 
 

@@ -1,4 +1,4 @@
-"""The regression gate's findings as sentences, Markdown and JUnit XML."""
+"""The findings of `check` as sentences, Markdown and JUnit XML."""
 
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,22 @@ import pandas as pd
 
 from eraselab.files import written_aside
 from eraselab.metrics.catalogue import describe
-from eraselab.report.markup import markdown_table, markdown_text, printable, write_text
+from eraselab.report.markup import markdown_list, markdown_table, markdown_text, printable, write_text
+from eraselab.report.published.figures import SECOND_HAND
 
-KINDS = ["regression", "incomplete", "improvement", "uncertain", "skipped", "unchanged"]
-JUNIT_TAGS = {"regression": "failure", "incomplete": "error", "skipped": "skipped"}
+KINDS = ["regression", "disagrees", "incomplete", "improvement", "uncertain", "agrees", "skipped", "unchanged"]
+EXIT_CODES = {"regression": 1, "disagrees": 1, "incomplete": 3}
+JUNIT_TAGS = {"regression": "failure", "disagrees": "failure", "incomplete": "error", "skipped": "skipped"}
 UNCERTAIN = "Uncertain changes are past the tolerance, but not shown to be beyond noise; they do not fail the check."
+BRACKETS = "Brackets hold the published values that this run would agree with."
 
 
 def summary(table: pd.DataFrame) -> str:
-    outcome = {0: "Passed", 1: "Regressed", 3: "Incomplete"}[table.attrs["exit_code"]]
+    outcome = {0: "Passed", 1: "Failed" if "published" in table else "Regressed", 3: "Incomplete"}[
+        table.attrs["exit_code"]
+    ]
     counts = table.finding.value_counts()
-    words = {"regression": "worse", "improvement": "better"}
+    words = {"regression": "worse", "improvement": "better", "agrees": "in agreement", "disagrees": "in disagreement"}
     return f"{outcome}: " + ", ".join(f"{counts[kind]} {words.get(kind, kind)}" for kind in KINDS if kind in counts)
 
 
@@ -35,6 +40,12 @@ def what_moved(finding: Any) -> str:
         f"{finding.metric} {finding.before:.{digits}f} to {finding.after:.{digits}f} "
         f"(tolerance {finding.tolerance:g}, {noise})"
     )
+
+
+def remarks(table: pd.DataFrame) -> list[str]:
+    if "published" in table:
+        return [BRACKETS] + [SECOND_HAND] * bool(table.second_hand.any())
+    return [UNCERTAIN] * bool((table.finding == "uncertain").any())
 
 
 def provenance(table: pd.DataFrame) -> list[str]:
@@ -59,12 +70,19 @@ def _markdown(table: pd.DataFrame) -> str:
     folder, against = map(markdown_text, table.attrs["folders"])
     parts = [f"# {summary(table)}", f"{folder} against {against}."]
     if rows := [[f.finding, f.suite, f.attack, f.method, f.concept, what_moved(f)] for f in notable(table)]:
-        headings = ["finding", "suite", "attack", "method", "concept", "what moved"]
+        headings = [
+            "finding",
+            "suite",
+            "attack",
+            "method",
+            "concept",
+            "figures" if "published" in table else "what moved",
+        ]
         parts.append(markdown_table(headings, [list(map(markdown_text, row)) for row in rows]))
-    if (table.finding == "uncertain").any():
-        parts.append(UNCERTAIN)
-    changed = "\n".join(f"- {markdown_text(line)}" for line in provenance(table))
-    return "\n\n".join([*parts, "## Versions and settings that differ", changed or "None."]) + "\n"
+    parts += remarks(table)
+    if "published" not in table:
+        parts += ["## Versions and settings that differ", markdown_list(provenance(table)) or "None."]
+    return "\n\n".join(parts) + "\n"
 
 
 def _junit(table: pd.DataFrame) -> ElementTree.ElementTree:

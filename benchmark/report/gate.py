@@ -1,4 +1,4 @@
-"""`eraselab check`: has any result become worse than in a baseline run?"""
+"""`eraselab check`: has any result become worse than in a baseline run, or does one disagree with a paper?"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,12 @@ from eraselab.metrics.catalogue import METRICS
 from eraselab.metrics.changes import changes, holm
 from eraselab.metrics.images import UNEDITED, Images, Plan
 from eraselab.metrics.measure import target_states
+from eraselab.metrics.ranking import standings
 from eraselab.records import Record
 from eraselab.report import findings
+from eraselab.report.published.figures import names_published
+from eraselab.report.published.gate import against_published
+from eraselab.report.sheets import all_rows
 from eraselab.report.sources import Key, differences, merge, read_folder, require_same_protocol
 
 Finding = dict[str, Any]
@@ -34,27 +38,38 @@ def check(
 ) -> pd.DataFrame:
     """A finding for each comparison, worst first. Writes `check.md` and `check.xml` to `out`, by default `folder`.
 
+    `against` is a folder of scores, or "published" for the papers' figures.
     `tolerance` overrides the change that passes, by metric. `alpha` bounds the chance of any false alarm.
-    The result's `attrs["exit_code"]` is 0, 1 for a regression, or 3 when rows are missing.
+    The result's `attrs["exit_code"]` is 0, 1 for a regression or a disagreement, or 3 when rows are missing.
     """
     tolerances = _tolerances(tolerance or {})
     if not 0 < alpha < 1:
         raise BadInput(f"alpha must lie between 0 and 1, not {alpha}")
     out = Path(folder if out is None else out)
     findings.remove(out)  # so that an error never leaves an earlier pass in place
-    new, old = merge(read_folder(Path(folder))), merge(read_folder(Path(against)))
-    _require_comparable(new, old)
-
-    found = [finding for _, keys in groupby(sorted(old), lambda key: key[:2]) for finding in _compare(new, old, *keys)]
-    found += [_addition(new[key]) for key in sorted(new.keys() - old.keys())]
-    table = _judged(pd.DataFrame(found, columns=COLUMNS), tolerances, alpha)
+    new = merge(read_folder(Path(folder)))
+    if names_published(against):
+        table, provenance = against_published(all_rows(standings(list(new.values()))), tolerance or {}, alpha), []
+    else:
+        old = merge(read_folder(Path(against)))
+        table, provenance = _against_baseline(new, old, tolerances, alpha), _provenance(new, old)
+    table = table.sort_values("finding", key=lambda x: x.map(findings.KINDS.index), kind="stable", ignore_index=True)
     table.attrs = {
-        "exit_code": 3 if (table.finding == "incomplete").any() else int((table.finding == "regression").any()),
+        "exit_code": max((findings.EXIT_CODES.get(kind, 0) for kind in table.finding), default=0),
         "folders": (str(folder), str(against)),
-        "provenance": _provenance(new, old),
+        "provenance": provenance,
     }
     findings.write(table, out)
     return table
+
+
+def _against_baseline(
+    new: dict[Key, Record], old: dict[Key, Record], tolerances: dict[str, float], alpha: float
+) -> pd.DataFrame:
+    _require_comparable(new, old)
+    found = [finding for _, keys in groupby(sorted(old), lambda key: key[:2]) for finding in _compare(new, old, *keys)]
+    found += [_addition(new[key]) for key in sorted(new.keys() - old.keys())]
+    return _judged(pd.DataFrame(found, columns=COLUMNS), tolerances, alpha)
 
 
 def _tolerances(given: Mapping[str, float]) -> dict[str, float]:
@@ -133,7 +148,7 @@ def _judged(table: pd.DataFrame, tolerances: dict[str, float], alpha: float) -> 
     verdict = pd.Series("unchanged", table.index).mask(large, "uncertain")
     verdict = verdict.mask(large & (table.p < alpha), worse.map({True: "regression", False: "improvement"}))
     table["finding"] = table.finding.where(table.finding != "", verdict)
-    return table.sort_values("finding", key=lambda x: x.map(findings.KINDS.index), kind="stable", ignore_index=True)
+    return table
 
 
 def _provenance(new: dict[Key, Record], old: dict[Key, Record]) -> list[tuple[str, str, str, str]]:

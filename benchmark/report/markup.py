@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eraselab.files import slug, written_aside
+from eraselab.report.published.table import PublishedTable
 from eraselab.report.tables import TIES, Cell, Column, Line, Table
 
 LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
@@ -30,13 +31,17 @@ def markdown_text(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
+def markdown_list(items: Sequence[str]) -> str:
+    return "\n".join(f"- {markdown_text(item)}" for item in items)
+
+
 def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
     """The last `numbers` columns are set to the right."""
     rules = ["---"] * (len(headings) - numbers) + ["---:"] * numbers
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, rules, *rows])
 
 
-def markdown(tables: Sequence[Table]) -> str:
+def markdown(tables: Sequence[Table], published: Sequence[PublishedTable] = ()) -> str:
     parts = ["# Leaderboard", f"Brackets hold 95% intervals. {TIES}"]
     for table in tables:
         columns = table.headline
@@ -48,9 +53,12 @@ def markdown(tables: Sequence[Table]) -> str:
         parts += [f"## {markdown_text(table.title)}", markdown_text(table.caption)]
         parts.append(markdown_table([*table.label_headings, *map(markdown_text, headings)], rows, len(columns)))
         parts += [f"**{markdown_text(verdict)}**" for verdict in table.verdicts]
-        if table.notes:
-            parts.append("\n".join(f"- {markdown_text(note)}" for note in table.notes))
-    return "\n\n".join(parts) + "\n"
+        parts.append(markdown_list(table.notes))
+    for beside in published:
+        parts += [f"## {markdown_text(beside.title)}", beside.caption]
+        parts.append(markdown_table(beside.headings, [list(map(markdown_text, row)) for row in beside.rows]))
+        parts.append(markdown_list(beside.notes))
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def latex_text(text: str) -> str:

@@ -16,6 +16,7 @@ from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.measure import Row
 from eraselab.metrics.ranking import Standings
 from eraselab.report import charts, grid, sheets
+from eraselab.report.published.table import PublishedTable
 from eraselab.report.tables import TIES, Table
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#ca8a04", "#dc2626", "#4d7c0f", "#92400e")
@@ -29,6 +30,7 @@ class Section:
     suite: Standings
     tables: list[Table]
     pictures: dict[str, list[grid.Strip]]  # by attack
+    published: PublishedTable | None
 
 
 def page(sections: Sequence[Section]) -> str:
@@ -72,6 +74,7 @@ def _suite(section: Section) -> dict[str, Any]:
         "images": sum(row.n for row in rows),
         "attacks": list(suite.attacks),
         "panels": panels,
+        "published": section.published,
         "edits": _edits(rows, sheets.costs([suite])),
     }
 

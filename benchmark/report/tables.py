@@ -129,10 +129,10 @@ def _headline(measured: set[str], attack: str) -> list[str]:
     return names
 
 
-def cell(name: str, estimate: Estimate | None) -> Cell:
+def cell(name: str, estimate: Estimate | None, fewest_digits: int = 0) -> Cell:
     if estimate is None:
         return Cell()
-    digits = describe(name).digits
+    digits = max(describe(name).digits, fewest_digits)
     texts = ("" if math.isnan(x) else f"{round(x, 8):z.{digits}f}" for x in (estimate.value, estimate.lo, estimate.hi))
     return Cell(round(estimate.value, 8), *texts)
 

@@ -12,11 +12,15 @@ from rich.text import Text
 
 from eraselab.report import findings as wording
 from eraselab.report.markup import printable
+from eraselab.report.published.table import PublishedTable
 from eraselab.report.tables import TIES, Column, Line, Table
 
 LONGEST_NAME, GAP = 22, 2
 MOST_FINDINGS = 40
-COLOURS = {"regression": "red", "incomplete": "red", "failed": "red", "improvement": "green", "uncertain": "yellow"}
+COLOURS = {
+    "regression": "red", "disagrees": "red", "incomplete": "red", "failed": "red", "improvement": "green",
+    "agrees": "green", "uncertain": "yellow",
+}  # fmt: skip
 
 
 def show(board: pd.DataFrame) -> None:
@@ -34,6 +38,8 @@ def show(board: pd.DataFrame) -> None:
     tied = any(line.rank.endswith("=") for table in tables for line in table.lines)
     console.print()
     console.print(_text(f"Brackets hold 95% intervals. {TIES * tied}".rstrip(), "dim"))
+    for published in board.attrs["published"]:
+        _show_published(console, published)
     console.print(_text(f"Every metric, with charts: {board.attrs['report']}"), soft_wrap=True)
 
 
@@ -47,11 +53,30 @@ def show_check(findings: pd.DataFrame) -> None:
         console.print(kind, _text(f"{where}: {wording.what_moved(found)}"), soft_wrap=True)
     if len(notable) > MOST_FINDINGS:
         console.print(_text(f"and {len(notable) - MOST_FINDINGS} more in check.md", "dim"))
-    if (findings.finding == "uncertain").any():
-        console.print(_text(wording.UNCERTAIN, "dim"))
+    for remark in wording.remarks(findings):
+        console.print(_text(remark, "dim"))
     for line in wording.provenance(findings):
         console.print(_text(f"{'differs':11} {line}", "dim"), soft_wrap=True)
     console.print(_text(wording.summary(findings), "bold red" if findings.attrs["exit_code"] else "bold green"))
+
+
+def _show_published(console: Console, table: PublishedTable) -> None:
+    block = _block()
+    for heading in table.headings:
+        block.add_column(heading, overflow="fold")
+    for *labels, measured, finding, source in table.rows:
+        figures = Text(measured.replace(" [", "\n["))
+        block.add_row(*map(_text, labels), figures, _text(finding, COLOURS.get(finding, "")), _text(source))
+    console.print()
+    console.print(_text(table.title, "bold"))
+    console.print(_text(table.caption, "dim"), block)
+    for note in table.notes:
+        console.print(_text(note, "yellow"))
+    console.print()
+
+
+def _block() -> RichTable:
+    return RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, GAP - 1))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -66,7 +91,7 @@ def _blocks(table: Table, width: int) -> Iterator[RichTable]:
     left, lines = table.headline, table.lines
     while True:
         columns = _fitting(left, lines, width - sum(sizes) - GAP * (len(sizes) - 1))
-        block = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, GAP - 1))
+        block = _block()
         for heading, size in zip(table.label_headings, sizes, strict=True):
             block.add_column(heading, width=size, overflow="fold")
         for column in columns:
