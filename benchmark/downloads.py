@@ -120,7 +120,7 @@ class Bar(tqdm):  # type: ignore[misc]
 
     def __init__(self, **options: Any) -> None:
         self._said = time.monotonic()
-        super().__init__(**options | {"unit": "B", "unit_scale": True, "leave": False})
+        super().__init__(**options | {"unit": "B", "unit_scale": True, "unit_divisor": 1000, "leave": False})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if progress.console.is_terminal:

@@ -106,4 +106,7 @@ def _of_judges(job: Job) -> list[Remote]:
 def _without_prompt_files(suite: Suite) -> Suite:
     """A suite with the same models, methods and judges, whose job can be built without reading anything."""
     sets = [PromptSet(templates=["{}"])]
-    return suite.model_copy(update={"generation": sets, "editing": sets, "held_out": []})
+    # A method needs CLIP if it has many concepts to choose neighbours from. The smallest public file names ten.
+    in_files = any(prompts.file and prompts.about is None for prompts in suite.generation)
+    concepts = suite.concepts or [f"concept {number}" for number in range(10 * in_files)]
+    return suite.model_copy(update={"generation": sets, "editing": sets, "concepts": concepts, "held_out": []})

@@ -44,7 +44,7 @@ def _open_clip_folder(files: Files) -> list[str]:
 
 
 def _tokenizer_files(files: Files) -> list[str]:
-    return [*files.settings(), files.required("tokenizer.json")]
+    return files.settings() or [files.required("tokenizer_config.json")]
 
 
 def _torch_file(folder: str, stem: str, mebibytes: float) -> TorchFile:
