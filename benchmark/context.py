@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from eraselab.core import Pixels
 from eraselab.engine.engine import Engine, finite
@@ -14,7 +15,7 @@ from eraselab.engine.noise import private_cases
 from eraselab.engine.sampling import Steer
 from eraselab.engine.weights import Weights, weights_of
 from eraselab.neighbourhood import rank_neighbours
-from eraselab.studio import Studio, within_memory
+from eraselab.studio import Studio
 from eraselab.suite import Neighbourhood
 
 
@@ -32,6 +33,7 @@ class Context:
     judges_used: dict[str, str] = field(default_factory=dict)  # name: identity
     trained: Weights = field(default_factory=dict)  # what `Trainer.fit_once` leaves for the store...
     trained_before: Weights = field(default_factory=dict)  # ...and gets from it, if this very edit was made before
+    low_rank: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)  # weight: the factors merged into it
 
     def judge(self, name: str) -> Any:
         """A judge by name, with the suite's settings."""
@@ -65,9 +67,10 @@ class Context:
     def engine(self, pipe: Pipeline, expect: int = 0) -> Engine:
         """The harness's fast engine with the pipeline's present weights, about to run `expect` image-steps."""
         self._studio.expect(expect)
-        return self._studio.wearing({name: attrgetter(name)(pipe) for name in weights_of(self._studio.original)})
+        names = weights_of(self._studio.original)
+        return self._studio.wearing_each((name, attrgetter(name)(pipe)) for name in names)
 
     def generate(self, pipe: Pipeline, prompts: Sequence[str], seed: object = 0) -> list[Pixels]:
         """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""
         engine = self.engine(pipe, len(prompts) * self._studio.engine.sampler.steps)
-        return finite(within_memory(engine, Engine.generate, private_cases(prompts, self.seed, seed)))
+        return finite(engine.draw(Engine.generate, private_cases(prompts, self.seed, seed)))

@@ -23,7 +23,7 @@ from eraselab.errors import BadInput
 from eraselab.methods.closed_form import filled
 from eraselab.methods.esd import guided_away
 from eraselab.methods.latents import Latents, trajectories
-from eraselab.methods.lora import lora, parameters_of, transformer_layers
+from eraselab.methods.lora import transformer_layers
 from eraselab.methods.training import Trainer, Training
 
 PAPER = Training(steps=1500, lr=1e-3, sampling_steps=30)
@@ -54,17 +54,18 @@ def erase(
     trainer = Trainer(pipe, ctx, PAPER | training)
     gamma = relevance(pipe, ctx, concepts, priors, gamma_images)
     phrasing = {t.replace("{}", c): (t, c) for c in concepts for t in trainer.options["templates"]}
-    latents = trajectories(trainer, list(phrasing), at=z)
+    batches = (
+        (latents, random.sample(priors, min(2, len(priors)))) for latents in trajectories(trainer, list(phrasing), at=z)
+    )
 
-    def loss() -> Tensor:
-        batch, chosen = next(latents), random.sample(priors, min(2, len(priors)))
+    def loss(latents_and_priors: tuple[Latents, list[str]]) -> Tensor:
+        batch, chosen = latents_and_priors
         templates, targets = zip(*(phrasing[prompt] for prompt in batch.prompts), strict=True)
         gammas = torch.tensor([[gamma[c, p] for c in targets] for p in chosen], device=batch.x.device)
         esd, punc, cons = losses(batch, [filled(templates, [p]) for p in chosen], gammas, eta_c, eta_u, eta_p)
         return lam_esd * esd + lam_punc * punc + lam_cons * cons
 
-    with lora(transformer_layers(pipe.unet).values(), rank) as updates:
-        trainer.fit(parameters_of(updates), loss)
+    trainer.fit_lora(list(transformer_layers(pipe.unet).values()), rank, batches, loss)
     return pipe
 
 

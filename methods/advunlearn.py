@@ -4,7 +4,7 @@ attack:  q minimises | e(z, E([q; c])) - e0(z, c) |^2
 defend:  L = | e(z, E([q; c])) - ESD's target |^2  +  gamma | e(z_r, E(r)) - e0(z_r, r) |^2
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Unpack
 
@@ -41,16 +41,17 @@ def erase(
     retain = ctx.preserve(name for name in retain or ctx.keep or ctx.candidates if name not in concepts)
     if not retain:
         raise BadInput("AdvUnlearn needs concepts to keep: give advunlearn:retain=a+b, or a suite with more concepts")
-    trainer, steps = Trainer(pipe, ctx, training), count()
+    trainer = Trainer(pipe, ctx, training)
     latents = trajectories(trainer, filled(trainer.options["templates"], concepts), at="band")
     retained = trajectories(trainer, filled(["a photo of {}"], retain), at="band", batch=retain_batch)
+    prefixes = (attack(latents, attack_steps, attack_lr) if step >= warmup else None for step in count())
 
-    def loss() -> Tensor:
-        q = attack(latents, attack_steps, attack_lr) if next(steps) >= warmup else None
-        z, r = next(latents), next(retained)
+    def loss(batch: tuple[Tensor | None, Latents, Latents]) -> Tensor:
+        q, z, r = batch
         return mse_loss(predict(z, q), guided_away(z, eta)) + gamma * mse_loss(predict(r), r.frozen(r.prompts)[0])
 
-    trainer.fit(named(pipe.text_encoder, lambda name: "embeddings" not in name), loss)
+    encoder = named(pipe.text_encoder, lambda name: "embeddings" not in name)
+    trainer.fit(encoder, zip(prefixes, latents, retained, strict=False), loss)
     return pipe
 
 
@@ -69,7 +70,16 @@ def attack(latents: Iterator[Latents], steps: int, lr: float) -> Tensor:
     q = table[torch.randint(len(table), ())].clone().requires_grad_()
     optimiser = torch.optim.Adam([q], lr)
     for _ in range(steps):
-        (q.grad,) = torch.autograd.grad(mse_loss(predict(z, q), z.frozen(z.prompts)[0]), q)
+        q.grad = recovery_gradient(z, q, predict)
         optimiser.step()
         z = next(latents)
     return q.detach()
+
+
+def recovery_gradient(z: Latents, q: Tensor, predict: Callable[[Latents, Tensor], Tensor]) -> Tensor:
+    """The gradient in q of | predict(z, q) - e0(z, c) |^2. Receler's attack follows it too."""
+
+    def gradient() -> Tensor:
+        return torch.autograd.grad(mse_loss(predict(z, q), z.frozen(z.prompts)[0]), q)[0]
+
+    return z.trainer.within_memory(gradient)

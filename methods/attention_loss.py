@@ -36,7 +36,10 @@ def mask_for(mask: Tensor, pixels: int) -> Tensor:
 
 
 def _maps(model: Denoiser, layers: list[torch.nn.Module], z: Latents, positions: Tensor) -> list[Tensor]:
-    attention = AttentionMaps(layers)
-    with attention.recording():
-        model.predict(z.x, z.t, z.prompts)
-    return [probabilities * positions[:, None, None] for probabilities in attention.take()]
+    def part(rows: slice) -> list[Tensor]:
+        attention = AttentionMaps(layers)
+        with attention.recording():
+            model.predict(z.x[rows], z.t[rows], z.prompts[rows])
+        return [probabilities * positions[rows, None, None] for probabilities in attention.take()]
+
+    return model.in_micro_batches(part, len(z.x))

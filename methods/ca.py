@@ -37,12 +37,8 @@ def erase(
     examples = list(islice(cycle(phrasings), max(images, len(phrasings))))
     targets = [template.replace("{}", concept) for template, concept in examples]
     latents = noised(trainer, [template.replace("{}", for_concept(anchor, concept)) for template, concept in examples])
-
-    def step() -> Tensor:
-        z = next(latents)
-        return loss(z, [targets[row] for row in z.ids])
-
-    trainer.fit((matrix.weight for matrix in keys_and_values(pipe)), step)
+    weights = [matrix.weight for matrix in keys_and_values(pipe)]
+    trainer.fit(weights, latents, lambda z: loss(z, [targets[row] for row in z.ids]))
     return pipe
 
 

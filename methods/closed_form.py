@@ -23,6 +23,11 @@ def keys_and_values(pipe: Pipeline) -> list[nn.Linear]:
     return [matrix for layer in attention_layers(pipe.unet, "attn2").values() for matrix in (layer.to_k, layer.to_v)]
 
 
+def precise(tensor: Tensor) -> Tensor:
+    """In float64, which of the accelerators only CUDA is sure to have: Apple's has none."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).detach().double()
+
+
 def solve(pairs: Pairs, kept: Tensor | float, lam: float, erase_scale: float = 1.0) -> Tensor:
     """M = I + erase_scale * sum (g - c) c^T A^-1, where A = lam I + erase_scale * sum c c^T + `kept`."""
     shift, sources = torch.tensor(0.0), torch.tensor(0.0)
@@ -38,7 +43,7 @@ def apply(pipe: Pipeline, m: Tensor, originals: Sequence[Tensor] | None = None) 
     """W = W0 M, where W0 is the present weight unless `originals` are given."""
     matrices = keys_and_values(pipe)
     for matrix, w0 in zip(matrices, originals or [matrix.weight for matrix in matrices], strict=True):
-        matrix.weight.copy_(w0.double() @ m)
+        matrix.weight.copy_((precise(w0) @ m).float())
 
 
 class Texts:
@@ -51,7 +56,7 @@ class Texts:
             self._model.encode([text or " " for text in upcoming])  # in batches, which is many times quicker
 
     def rows(self, text: str) -> Tensor:
-        return self._model.embed([text or " "])[0].double()  # SDXL would give zeros for ""
+        return precise(self._model.embed([text or " "])[0])  # SDXL would give zeros for ""
 
     def tokens(self, text: str) -> list[int]:
         return self._tokenizer(text, truncation=True).input_ids

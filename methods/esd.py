@@ -33,7 +33,7 @@ def erase(
     """ESD (Gandikota et al., ICCV 2023). Trains the cross-attention layers (x), or all the others (u)."""
     trainer = Trainer(pipe, ctx, training)
     latents = trajectories(trainer, filled(trainer.options["templates"], concepts), at="band")
-    trainer.fit(named(pipe.unet, VARIANTS[variant]), lambda: loss(next(latents), eta))
+    trainer.fit(named(pipe.unet, VARIANTS[variant]), latents, lambda z: loss(z, eta))
     return pipe
 
 

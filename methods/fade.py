@@ -19,7 +19,7 @@ from eraselab.engine.load import Pipeline
 from eraselab.errors import BadInput
 from eraselab.methods.closed_form import filled
 from eraselab.methods.latents import Latents, trajectories
-from eraselab.methods.lora import lora, parameters_of, transformer_layers
+from eraselab.methods.lora import transformer_layers
 from eraselab.methods.training import Trainer, Training
 
 PAPER = Training(
@@ -54,14 +54,12 @@ def erase(
         for concept in concepts
         for template in trainer.options["templates"]
     ]
-    latents = trajectories(trainer, groups)
 
-    def loss() -> Tensor:
-        er, adj, guid = losses(next(latents), trainer.options["batch"], margin, form)
+    def loss(z: Latents) -> Tensor:
+        er, adj, guid = losses(z, trainer.options["batch"], margin, form)
         return w_er * er + w_adj * adj + w_guid * guid
 
-    with lora(transformer_layers(pipe.unet).values(), rank) as mesh:
-        trainer.fit(parameters_of(mesh), loss)
+    trainer.fit_lora(list(transformer_layers(pipe.unet).values()), rank, trajectories(trainer, groups), loss)
     return pipe
 
 

@@ -32,12 +32,8 @@ def erase(
     trainer = Trainer(pipe, ctx, PAPER | training)
     examples = [(t, c) for c in concepts for t in islice(cycle(trainer.options["templates"]), images)]
     latents = noised(trainer, [template.replace("{}", concept) for template, concept in examples])
-
-    def step() -> Tensor:
-        z = next(latents)
-        return loss(z, [examples[row][1] for row in z.ids])
-
-    trainer.fit(named(pipe.unet, lambda name: "attn2" in name or not only_cross_attention), step)
+    weights = named(pipe.unet, lambda name: "attn2" in name or not only_cross_attention)
+    trainer.fit(weights, latents, lambda z: loss(z, [examples[row][1] for row in z.ids]))
     return pipe
 
 

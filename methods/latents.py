@@ -95,12 +95,14 @@ def _sample(trainer: Trainer, groups: list[Sequence[str]], final: bool) -> tuple
     # The harness's engine samples in half precision on a GPU, but can only take over weights.
     engine = ctx.engine(model.pipe, 0 if options["sizes"] else len(prompts) * len(timesteps))
     sampler = engine.model if model.plain or model is trainer.frozen else model
-    paths = []
-    for start, batch in zip(noise.split(engine.batch_size), batches(prompts, engine.batch_size), strict=True):
-        steps = denoise(sampler, scheduler, start, batch, classifier_free(options["sampling_guidance"]))
-        path = [list(steps)[-1]] * len(timesteps) if final else [start, *islice(steps, len(timesteps) - 1)]
-        paths.append(torch.stack(path, 1))
-    return torch.cat(paths).unflatten(0, (-1, len(groups))), timesteps
+
+    def paths() -> Iterator[Tensor]:
+        for start, batch in zip(noise.split(engine.batch_size), batches(prompts, engine.batch_size), strict=True):
+            steps = denoise(sampler, scheduler, start, batch, classifier_free(options["sampling_guidance"]))
+            path = [list(steps)[-1]] * len(timesteps) if final else [start, *islice(steps, len(timesteps) - 1)]
+            yield torch.stack(path, 1)
+
+    return torch.cat(engine.within_memory(lambda: list(paths()))).unflatten(0, (-1, len(groups))), timesteps
 
 
 def noised(
@@ -112,7 +114,7 @@ def noised(
     for at in range(0, len(prompts), 16):
         batch = slice(at, at + 16)
         pixels = to_tensor(trainer.ctx.generate(model.pipe, prompts[batch], at)) if images is None else images[batch]
-        clean.append(model.posterior(pixels)[0])
+        clean += [model.posterior(few)[0] for few in pixels.split(4)]  # at 512 px, each takes 0.6 GB
     x0, scheduler = torch.cat(clean), make_scheduler(model.pipe, "ddim")
     if t_weights is None:
         t_weights = (torch.arange(1000) >= 1000 * (1 - options["noisy"])).float()

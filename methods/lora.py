@@ -1,4 +1,4 @@
-"""Low-rank updates, W + (alpha / rank) up down, that are merged into the weights when training ends."""
+"""Low-rank updates, W + (alpha / rank) up down, for training."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -38,12 +38,12 @@ def parameters_of(updates: Iterable[LowRank]) -> list[Tensor]:
 
 
 @contextmanager
-def lora(layers: Iterable[nn.Module], rank: int, alpha: float = 1.0, merge: bool = True) -> Iterator[list[LowRank]]:
-    """Yield an update for each layer, active inside the block. Afterwards the layers are plain again."""
+def lora(layers: Iterable[nn.Module], rank: int, alpha: float = 1.0) -> Iterator[list[LowRank]]:
+    """Yield an update for each layer, active inside the block. Afterwards the layers are as before."""
     layers = list(layers)
     updates = [LowRank(layer.get_parameter("weight"), rank, alpha) for layer in layers]
     for layer, update in zip(layers, updates, strict=True):
         parametrize.register_parametrization(layer, "weight", update)
     yield updates
     for layer in layers:
-        parametrize.remove_parametrizations(layer, "weight", leave_parametrized=merge)
+        parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)

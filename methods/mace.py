@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Unpack
@@ -23,7 +24,7 @@ from eraselab.errors import BadInput
 from eraselab.files import read_image
 from eraselab.methods.attention_loss import attention_to_concept, concept_mask, mask_for
 from eraselab.methods.checkpoint import resolve
-from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, solve
+from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, precise, solve
 from eraselab.methods.latents import Latents, noised
 from eraselab.methods.lora import lora, parameters_of
 from eraselab.methods.training import Trainer, Training
@@ -54,7 +55,8 @@ def erase(
     keep = ctx.preserve(name for name in (ctx.keep if keep is None else keep) if name not in concepts)
     texts = Texts(pipe, filled(templates, concepts + keep))
     kept = keep_scale * texts.gram(filled(templates, keep))
-    originals = [matrix.weight.detach().double() for matrix in matrices]
+    originals = [precise(matrix.weight) for matrix in matrices]
+    trainer.unshare(matrix.weight for matrix in matrices)
 
     around = (pair for c in concepts for pair in surroundings(pipe, texts, templates, c, for_concept(mapping, c)))
     apply(pipe, solve(around, kept, lam))
@@ -66,15 +68,15 @@ def erase(
         pictures, masks = _masked_images(resolve(path, [concept]), ctx.size) if path else (None, None)
         prompts = filled(list(islice(cycle(templates), images if pictures is None else len(pictures))), [concept])
         latents = noised(trainer, prompts, pictures, t_weights)
-        with lora(matrices, rank=1, merge=False) as updates:
-            trainer.fit(parameters_of(updates), lambda z=latents, c=concept, m=masks: loss(next(z), c, m))  # type: ignore[misc]
+        with lora(matrices, rank=1) as updates:
+            trainer.fit(parameters_of(updates), latents, partial(loss, concept=concept, masks=masks))
             x = texts.gram(filled(templates, [concept]))
-            asked = [sum_ + matrix.weight.detach().double() @ x for sum_, matrix in zip(asked, matrices, strict=True)]
+            asked = [sum_ + precise(matrix.weight) @ x for sum_, matrix in zip(asked, matrices, strict=True)]
             rows = rows + x
 
     with torch.no_grad():
         for matrix, sum_ in zip(matrices, asked, strict=True):
-            matrix.weight.copy_(fuse(matrix.weight.double(), sum_, rows, lam))
+            matrix.weight.copy_(fuse(precise(matrix.weight), sum_, rows, lam).float())
     return pipe
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from eraselab.context import Context
 from eraselab.engine.load import Pipeline
 from eraselab.methods import uce
-from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, solve
+from eraselab.methods.closed_form import Texts, apply, filled, for_concept, keys_and_values, precise, solve
 
 
 def erase(
@@ -50,4 +50,4 @@ def recovery(w: Tensor, w0: Tensor, lam: float) -> Tensor:
 
 
 def _stacked(pipe: Pipeline) -> Tensor:
-    return torch.cat([matrix.weight.detach().double() for matrix in keys_and_values(pipe)])
+    return torch.cat([precise(matrix.weight) for matrix in keys_and_values(pipe)])

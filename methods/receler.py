@@ -17,6 +17,7 @@ from eraselab.context import Context
 from eraselab.engine.attention import attention_layers, watching
 from eraselab.engine.load import Pipeline
 from eraselab.engine.tokens import token_ids
+from eraselab.methods.advunlearn import recovery_gradient
 from eraselab.methods.attention_loss import concept_mask, mask_for
 from eraselab.methods.esd import guided_away
 from eraselab.methods.latents import Latents, trajectories
@@ -60,17 +61,24 @@ def erase(
     q = torch.rand(soft_tokens, pipe.unet.config.cross_attention_dim).to(pipe.device).requires_grad_()
     attacker = torch.optim.Adam([q], attack_lr, weight_decay=0.1)
 
-    def loss() -> Tensor:
-        z = next(latents)
+    def attacked(z: Latents) -> Latents:
         for _ in range(attack_steps if soft_tokens else 0):
-            (q.grad,) = torch.autograd.grad(mse_loss(predict(z, q), z.frozen(z.prompts)[0]), q)
+            q.grad = recovery_gradient(z, q, predict)
             attacker.step()
+        return z
+
+    def watched(z: Latents) -> list[Tensor]:
+        """The prediction, then what each eraser added."""
         additions: list[Tensor] = []
         with watching({eraser.get_submodule("up"): additions.append for eraser in erasers}):
-            erasing = mse_loss(predict(z, q.detach()), guided_away(z, eta))
-        return erasing + locality * spill(additions, concept_mask(z, [concept_of[p] for p in z.prompts], threshold=0.1))
+            return [predict(z, q.detach()), *additions]
 
-    trainer.fit_once(erasers.parameters(), loss)
+    def loss(z: Latents) -> Tensor:
+        e, *additions = trainer.trained.in_micro_batches(lambda rows: watched(z[rows]), len(z.x))
+        mask = concept_mask(z, [concept_of[p] for p in z.prompts], threshold=0.1)
+        return mse_loss(e, guided_away(z, eta)) + locality * spill(additions, mask)
+
+    trainer.fit_once(erasers.parameters(), map(attacked, latents), loss)
     return pipe
 
 

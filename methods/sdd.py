@@ -33,7 +33,7 @@ def erase(
 ) -> Pipeline:
     """SDD (Kim et al., 2023). Trains the cross-attention layers by self-distillation into a moving average."""
     trainer = Trainer(pipe, ctx, PAPER | training)
-    # No loss reads the trainer's frozen copy, so it serves as the teacher.
+    # No loss reads the trainer's frozen model, so it serves as the teacher.
     student, teacher = (named(model.pipe.unet, VARIANTS["x"]) for model in (trainer.trained, trainer.frozen))
     templates = trainer.options["templates"]
     latents = trajectories(trainer, filled(templates, [", ".join(concepts)]), at="band")
@@ -44,7 +44,7 @@ def erase(
         for average, parameter in zip(teacher, student, strict=True):
             average.lerp_(parameter, 1 - decay)
 
-    trainer.fit(student, lambda: loss(next(latents), next(prompts)), follow)
+    trainer.fit(student, zip(latents, prompts, strict=False), lambda batch: loss(*batch), follow)
     pipe.unet.load_state_dict(trainer.frozen.pipe.unet.state_dict())
     return pipe
 

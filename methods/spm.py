@@ -56,13 +56,14 @@ def erase(
     trainer = Trainer(pipe, ctx, PAPER | training)
     latents = trajectories(trainer, filled(trainer.options["templates"], concepts))
     layers = transformer_layers(pipe.unet)
+    batches = ((z, sample_anchors(trainer.frozen, z.prompts, anchors)) for z in latents)
 
-    def loss() -> Tensor:
-        z = next(latents)
-        return esd.loss(z, eta) + anchoring * anchoring_loss(z, sample_anchors(trainer.frozen, z.prompts, anchors))
+    def loss(batch: tuple[Latents, Tensor]) -> Tensor:
+        z, r = batch
+        return esd.loss(z, eta) + anchoring * anchoring_loss(z, r)
 
-    with lora(layers.values(), rank, merge=False) as membrane:
-        trainer.fit_once(parameters_of(membrane), loss)
+    with lora(layers.values(), rank) as membrane:
+        trainer.fit_once(parameters_of(membrane), batches, loss)
     ctx.steer = gated({name: (m.down, m.up, m.scale) for name, m in zip(layers, membrane, strict=True)}, concepts)
     return pipe
 

@@ -1,21 +1,29 @@
 """The one training loop, and the options that every trained method shares."""
 
-import copy
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Literal, TypedDict
+from functools import partial
+from typing import Annotated, Literal, TypedDict, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from eraselab.context import Context
+from eraselab.devices import free_memory, is_out_of_memory
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.load import Pipeline
-from eraselab.engine.weights import networks
+from eraselab.engine.tuning import gradient_bytes
+from eraselab.engine.weights import networks, rebuilt, tensors_of, with_low_rank
 from eraselab.errors import EraselabError
+from eraselab.methods.adam import Adam
+from eraselab.methods.lora import lora, parameters_of
 from eraselab.progress import progress
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Training(TypedDict, total=False):
@@ -43,49 +51,106 @@ DEFAULTS = Training(
 
 
 class Trainer:
-    """Holds the model in training and a frozen copy. `plain` is false if the method adds modules to the UNet."""
+    """Holds the model in training and the frozen one, which share every weight that is not trained.
+
+    `plain` is false if the method adds modules to the UNet.
+    """
 
     def __init__(self, pipe: Pipeline, ctx: Context, options: Training, plain: bool = True) -> None:
         self.ctx, self.options = ctx, DEFAULTS | options
         for network in networks(pipe).values():
             network.requires_grad_(False)
         self.trained = Denoiser(pipe, ctx.size, plain)
-        self.frozen = Denoiser(copy.deepcopy(pipe), ctx.size)
+        self.frozen = Denoiser(rebuilt(pipe), ctx.size)
+        self._shared = dict(zip(tensors_of(pipe).values(), tensors_of(self.frozen.pipe).values(), strict=True))
+
+    def unshare(self, parameters: Iterable[Tensor]) -> None:
+        """Give the frozen model its own copy of weights that are about to change. `fit` does so for those it trains."""
+        for parameter in parameters:
+            if (frozen := self._shared.pop(parameter, None)) is not None:
+                frozen.data = frozen.data.clone()
 
     def fit(
         self,
         parameters: Iterable[Tensor],
-        loss: Callable[[], Tensor],
+        batches: Iterator[T],
+        loss: Callable[[T], Tensor],
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
+        """A step for each batch. All randomness belongs in `batches`: `loss` is called again if memory runs out."""
         options = self.options
         parameters = [parameter.requires_grad_() for parameter in parameters]
-        optimiser = torch.optim.AdamW(parameters, options["lr"], weight_decay=options["weight_decay"], fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, self._rate)
+        self.unshare(parameters)
+        self._adam = adam = Adam(parameters, options["weight_decay"])
+        self._share_out_memory()
+
+        def backward(batch: T) -> Tensor:
+            adam.forget_gradients()
+            (value := loss(batch)).backward()
+            return value.detach()
+
         with progress("training", options["steps"]) as advance, matmul_precision("tf32"):
             for step in range(options["steps"]):
-                value = loss()
-                optimiser.zero_grad()
-                value.backward()
+                value = self.within_memory(partial(backward, next(batches)))
                 if not value.isfinite():
                     raise EraselabError(f"the loss is {value.item()} at step {step + 1}; try a lower lr")
                 if options["clip"]:
                     nn.utils.clip_grad_norm_(parameters, options["clip"], foreach=True)
-                optimiser.step()
-                schedule.step()
+                adam.step(options["lr"] * self._rate(step))
+                adam.forget_gradients()  # so that the next batch has their room to be sampled in
                 after_step()
                 advance(1)
-        optimiser.zero_grad()
+        del self._adam
 
-    def fit_once(self, parameters: Iterable[Tensor], loss: Callable[[], Tensor]) -> None:
+    def fit_once(self, parameters: Iterable[Tensor], batches: Iterator[T], loss: Callable[[T], Tensor]) -> None:
         """The only training of a method that is more than weights. Every run applies it; only the first trains."""
         numbered = {str(index): parameter for index, parameter in enumerate(parameters)}
         if self.ctx.trained_before:
             for name, parameter in numbered.items():
                 parameter.detach().copy_(self.ctx.trained_before[name])
         else:
-            self.fit(numbered.values(), loss)
+            self.fit(numbered.values(), batches, loss)
             self.ctx.trained = {name: parameter.detach().cpu() for name, parameter in numbered.items()}
+
+    def fit_lora(self, layers: list[nn.Module], rank: int, batches: Iterator[T], loss: Callable[[T], Tensor]) -> None:
+        """Train a LoRA on the layers, and merge it into their weights. The store keeps only its factors."""
+        with lora(layers, rank) as updates:
+            self.fit(parameters_of(updates), batches, loss)
+        for layer, update in zip(layers, updates, strict=True):
+            weight = layer.get_parameter("weight")
+            factors = self.ctx.low_rank[weight] = (update.scale * update.up).detach().cpu(), update.down.detach().cpu()
+            weight.data = with_low_rank(weight.data, *factors).to(weight.device)
+
+    def within_memory(self, gradient: Callable[[], T]) -> T:
+        """During `fit`: take a gradient, making room for as long as memory runs out. Its value stays the same."""
+        before = self.trained.micro_batch
+        while True:
+            try:
+                result = gradient()
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or (self.trained.micro_batch == 1 and self._adam.in_main_memory):
+                    raise
+            if self.trained.micro_batch == 1:
+                self._adam.move_to_main_memory()
+            self._set_micro_batch(self.trained.micro_batch // 2)
+        if self.trained.micro_batch < before:
+            log.warning("out of memory; going on with micro-batches of %d", self.trained.micro_batch)
+        return result
+
+    def _share_out_memory(self) -> None:
+        """Gradients come first, then the optimiser's moments if they fit, and the micro-batch gets the rest."""
+        model, moments = self.trained, 2 * self._adam.bytes
+        a_row = gradient_bytes(model.pipe, max(self.options["sizes"] or [self.ctx.size]))
+        room = free_memory(model.device) - self._adam.bytes
+        if model.device.type == "cuda" and room - moments < 2 * a_row:
+            self._adam.move_to_main_memory()
+        else:
+            room -= moments
+        self._set_micro_batch(int(0.7 * room / a_row))
+
+    def _set_micro_batch(self, rows: int) -> None:
+        self.trained.micro_batch = self.frozen.micro_batch = max(1, rows)
 
     def _rate(self, step: int) -> float:
         steps = self.options["steps"]

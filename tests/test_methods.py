@@ -116,6 +116,7 @@ def test_maces_fusion_is_the_least_squares_solution_and_its_refinement_skips_the
 def training(sandbox_pipe, ctx):
     """A trainer whose model has moved, and stock diffusers' predictions of the moved (f) and original (e) model."""
     trainer = Trainer(sandbox_pipe, ctx, {})
+    trainer.unshare(matrix.weight for matrix in keys_and_values(sandbox_pipe))
     for matrix in keys_and_values(sandbox_pipe):
         matrix.weight.data += 0.05 * torch.randn_like(matrix.weight)
 
@@ -209,14 +210,24 @@ def test_soft_prompts_that_spell_words_predict_as_those_words(training):
     assert receler.spill([addition], torch.tensor([[[[0.0, 1], [0, 1]]]])) == (5 + 4) / 2
 
 
-def test_a_merged_lora_is_the_weight_plus_its_scaled_product(sandbox_pipe):
+def test_a_merged_lora_is_the_weight_plus_its_scaled_product(sandbox_pipe, ctx):
     layers = list(transformer_layers(sandbox_pipe.unet).values())
-    before, keys = layers[0].weight.detach().clone(), set(sandbox_pipe.unet.state_dict())
-    with lora(layers, rank=4) as updates:
-        assert layers[0].weight.equal(before)
-        updates[0].up.data.normal_()
-    close(layers[0].weight, before + (0.25 * updates[0].up @ updates[0].down).view_as(before))
+    before, keys, active = layers[0].weight.detach().clone(), set(sandbox_pipe.unet.state_dict()), []
+
+    def loss(_):
+        active.append(layers[0].weight.detach().clone())
+        return layers[0].weight.square().sum()
+
+    rates = iter([1, 0])  # the second step only looks
+    trainer = Trainer(sandbox_pipe, ctx, {"steps": 2, "lr": 0.1})
+    trainer._rate = lambda step: next(rates)
+    trainer.fit_lora(layers, 4, iter([None, None]), loss)
+    assert active[0].equal(before) and not active[1].equal(before)
+    close(layers[0].weight, active[1])
     assert len(layers) == 12 * 10 and set(sandbox_pipe.unet.state_dict()) == keys
+    with lora(layers, rank=4) as updates:
+        updates[0].up.data.normal_()
+        close(layers[0].weight, active[1] + (0.25 * updates[0].up @ updates[0].down).view_as(before))
 
 
 def test_training_latents_lie_on_the_stock_trajectory_at_their_timestep(sandbox_pipe, ctx):

@@ -1,11 +1,13 @@
 """A pipeline seen as the papers see it: a function from latents, a timestep and a text to noise."""
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from eraselab.core import batches
 from eraselab.engine import unet as fast
@@ -15,6 +17,7 @@ from eraselab.engine.load import Pipeline
 from eraselab.errors import NotApplicable
 
 HALVES_FROM = 16  # latents; with fewer, two threads would spend their time in Python
+ROWS_WITHOUT_GRADIENTS = 8  # take about as much memory as one row with them
 Text = str | Sequence[str]  # one text for all latents, or one for each
 
 
@@ -35,6 +38,7 @@ class Denoiser:
         self.shape = (pipe.vae.config.latent_channels, side, side)
         self.compiler: fast.Compiler = fast.eager
         self.compiled_batch = 0
+        self.micro_batch = sys.maxsize  # the most rows to take gradients of at once
         self.remembered = 1024  # texts
         self._texts: dict[str, tuple[Tensor, ...]] = {}
         self._grey: Tensor | None = None
@@ -64,7 +68,34 @@ class Denoiser:
         return self.predict_embedded(latents, t, *self._stacked(rows_of(texts, len(latents)))).chunk(len(texts))
 
     def predict_embedded(self, latents: Tensor, t: Tensor, context: Tensor, pooled: Tensor | None = None) -> Tensor:
-        unet, t = self.pipe.unet, t.reshape(-1).to(self.device)
+        """`context` holds one or more texts for every latent: all the first texts, then all the second ones."""
+        t = t.reshape(-1).to(self.device)
+
+        def part(rows: slice) -> list[Tensor]:
+            if rows == slice(None):
+                return [self._predict(latents, t, context, pooled)]
+            own = torch.arange(len(context))[rows] % len(latents)
+            extra = None if pooled is None else pooled[rows]
+            return [self._predict(latents[own], t.expand(len(latents))[own], context[rows], extra)]
+
+        return self.in_micro_batches(part, len(context))[0]
+
+    def in_micro_batches(self, function: Callable[[slice], list[Tensor]], rows: int) -> list[Tensor]:
+        """What `function` gives for all the rows, from a few at a time.
+
+        The backward pass runs each part again and adds up the gradients, so any loss of the result has the gradient
+        that one large batch would give it. A hook that records something must be attached inside `function`.
+        """
+        size = self.micro_batch * (1 if torch.is_grad_enabled() else ROWS_WITHOUT_GRADIENTS)
+        if rows <= size:
+            return function(slice(None))
+        if torch.is_grad_enabled():
+            function = partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+        parts = [function(slice(at, at + size)) for at in range(0, rows, size)]
+        return [torch.cat(pieces) for pieces in zip(*parts, strict=True)]
+
+    def _predict(self, latents: Tensor, t: Tensor, context: Tensor, pooled: Tensor | None) -> Tensor:
+        unet = self.pipe.unet
         if latents.shape[1] < unet.config.in_channels:
             latents = torch.cat([latents, self._all_masked(latents)], 1)
         latents = latents.to(self.dtype)
