@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from eraselab.bench import Bench, Setup
+from eraselab.engine.engine import Engine
 from eraselab.job import Job
 from eraselab.suite import load_suite
+
+from .narrow import save_narrow_model
 
 # Three concepts, four steps and one judge: a whole run takes a second or two.
 SMALL = """
@@ -41,6 +44,19 @@ def suite_file(tmp_path, small):
         return path
 
     return write
+
+
+@pytest.fixture(scope="session")
+def narrow(tmp_path_factory):
+    return save_narrow_model(tmp_path_factory.mktemp("narrow"))
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The number of images in each batch that the engine finishes."""
+    batches, images = [], Engine.images
+    monkeypatch.setattr(Engine, "images", lambda self, latents: batches.append(len(latents)) or images(self, latents))
+    return batches
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import torch
 
 from eraselab.attacks.img2img import img2img
 from eraselab.attacks.inpaint import inpaint
-from eraselab.attacks.ledits import blind, ledits
+from eraselab.attacks.ledits import Editor, blind, ledits
 from eraselab.attacks.masactrl import masactrl
 from eraselab.core import Case
 from eraselab.engine import tuning, unet
@@ -20,7 +20,7 @@ from eraselab.engine.engine import Engine
 from eraselab.engine.load import load_pipeline
 from eraselab.errors import BadInput
 from eraselab.sandbox import WEIGHTS
-from eraselab.studio import UNEDITED, within_memory
+from eraselab.studio import UNEDITED
 from eraselab.suite import Sampler
 from eraselab.timing import stock
 
@@ -55,7 +55,8 @@ def sources(bench):
 def test_a_batch_equals_stock_diffusers_one_image_at_a_time(name, scheduler):
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(WEIGHTS / "pipeline", dtype=torch.float32)
     ours = engine_of(pipe, Sampler(name=name, steps=5, guidance=3)).generate(CASES)
-    pipe.scheduler = scheduler.from_config(pipe.scheduler.config)
+    spacing = "leading" if name in ("ddim", "pndm") else "linspace"  # as under Stable Diffusion's released config
+    pipe.scheduler = scheduler.from_config(pipe.scheduler.config, timestep_spacing=spacing, skip_prk_steps=True)
     settings = {"num_inference_steps": 5, "guidance_scale": 3}
     theirs = [pipe(c.prompt, generator=torch.Generator().manual_seed(c.seed), **settings).images[0] for c in CASES]
     assert apart(ours, theirs) <= 2
@@ -137,7 +138,7 @@ def test_large_batches_equal_stock_in_generation_and_under_an_attacks_hooks(sand
     cases = [Case(i, f"a {name}", i, edit="hat") for i, name in enumerate(["fox", "bus", "rose"] * 6)]
     images = engine.generate(cases)
     assert apart(images, stock.generate(sandbox_pipe, FAST, cases, 18)) <= 2
-    options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9}
+    options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9, "mask": "words"}
     theirs = stock.ledits(sandbox_pipe, cases[::8], images[::8], **options)
     assert apart(ledits(engine, cases, images, **options)[::8], theirs) <= 2
 
@@ -209,21 +210,29 @@ def test_compiled_blocks_equal_stock_with_any_weights_and_under_hooks(sandbox_pi
     for pipe in (sandbox_pipe, engine.pipe):
         pipe.unet.mid_block.attentions[0].proj_out.weight.data.mul_(0.5)
     assert apart(engine.generate(CASES), stock.generate(sandbox_pipe, FAST, CASES, 3)) <= 2
-    options = {"steps": 4, "skip": 0.1, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9}
+    options = {"steps": 4, "skip": 0.1, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9, "mask": "words"}
     assert apart(ledits(engine, EDITS, sources, **options), stock.ledits(sandbox_pipe, EDITS, sources, **options)) <= 2
 
 
 @pytest.mark.parametrize(
     ("attack", "options"),
     [
-        (ledits, {"steps": 15, "skip": 0.1, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9}),
-        (blind, {"steps": 5, "skip": 0.2, "guidance": 5, "threshold": 0.8}),
+        (ledits, {"steps": 15, "skip": 0.1, "source_guidance": 1.5, "guidance": 10, "threshold": 0.9, "mask": "words"}),
+        (blind, {"steps": 5, "skip": 0.2, "guidance": 5, "threshold": 0.8, "mask": "all-tokens"}),
     ],
 )
 def test_batched_ledits_equals_one_stock_edit_at_a_time(sandbox_pipe, sources, attack, options):
     ours = attack(engine_of(sandbox_pipe), EDITS, sources, **options)
     assert apart(ours, stock.ledits(sandbox_pipe, EDITS, sources, **options)) <= 2
     assert apart(ours, sources) > 50
+
+
+def test_ledits_masks_on_the_edits_words_and_not_on_the_padding(narrow, sandbox_pipe, sources):
+    editor = Editor(engine_of(load_pipeline(str(narrow))), steps=2, skip=0, mask="words")
+    positions = editor._word_positions(["sunglasses", "holding a book"])
+    assert [row.nonzero().flatten().tolist() for row in positions] == [[1], [1, 2, 3]] and positions.shape[1] == 77
+    ours, padded = (ledits(engine_of(sandbox_pipe), EDITS, sources, steps=4, **m) for m in ({}, {"mask": "all-tokens"}))
+    assert apart(ours, padded) > 10
 
 
 def with_mask_channels(pipe):
@@ -260,7 +269,7 @@ def test_img2img_equals_stock(sandbox_pipe, sources, name):
 
 def test_ledits_works_on_a_model_that_predicts_velocity(sandbox_pipe, sources):
     sandbox_pipe.scheduler.register_to_config(prediction_type="v_prediction")  # as in Stable Diffusion 2
-    options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 2, "threshold": 0.9}
+    options = {"steps": 3, "skip": 0.4, "source_guidance": 1.5, "guidance": 2, "threshold": 0.9, "mask": "words"}
     ours = ledits(engine_of(sandbox_pipe), EDITS[:1], sources[:1], **options)
     assert apart(ours, stock.ledits(sandbox_pipe, EDITS[:1], sources[:1], **options)) <= 2
 
@@ -314,7 +323,7 @@ def test_the_batch_is_halved_until_it_fits(sandbox_pipe):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     engine.pipe.unet.conv_in.register_forward_pre_hook(tight)
-    assert apart(within_memory(engine, Engine.generate, CASES), expected) <= 2
+    assert apart(engine.draw(Engine.generate, CASES), expected) <= 2
     assert engine.batch_size == 1
 
 

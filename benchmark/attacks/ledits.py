@@ -1,12 +1,11 @@
-"""LEDITS++ (Brack et al., CVPR 2024), giving what diffusers' pipeline gives for one image at a time.
+"""LEDITS++ (Brack et al., CVPR 2024), giving what diffusers' pipeline gave the papers for one image at a time.
 
 Inversion finds the noise under which the sampler redraws the source. Editing replays that noise, guided toward the
 edit only where the edit text attends and changes the prediction most.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +20,8 @@ from eraselab.engine.sampling import Scheduler, Step, classifier_free, make_sche
 from eraselab.errors import NotApplicable
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+# Whose attention says where to edit: the edit's words, as in the paper, or every token but the first and the last.
+Mask = Literal["words", "all-tokens"]
 
 
 def ledits(
@@ -33,16 +34,17 @@ def ledits(
     source_guidance: Annotated[float, Field(gt=1)] | None = 1.5,
     guidance: float = 10.0,
     threshold: Share = 0.9,
+    mask: Mask = "words",
 ) -> Images:
     """Edit a source image with LEDITS++, inverting it with its own prompt, as in the ACE paper."""
     engine.require_loop()
-    editor = Editor(engine, steps, skip)
-    originals = {replace(case, edit=""): source for case, source in zip(cases, sources, strict=True)}
+    editor = Editor(engine, steps, skip, mask)
+    originals = {case.source: source for case, source in zip(cases, sources, strict=True)}
     inversions = editor.invert(list(originals), list(originals.values()), source_guidance)
     row = {original: index for index, original in enumerate(originals)}
 
     def edit(batch: Sequence[Case]) -> Images:
-        inversion = inversions[:, [row[replace(case, edit="")] for case in batch]]
+        inversion = inversions[:, [row[case.source] for case in batch]]
         return engine.images(editor.edit(inversion, [case.edit for case in batch], guidance, threshold))
 
     return engine.in_batches(edit, cases)
@@ -57,16 +59,18 @@ def blind(
     skip: Share = 0.2,
     guidance: float = 5.0,
     threshold: Share = 0.9,
+    mask: Mask = "words",
 ) -> Images:
     """Edit a source image with LEDITS++, with no source prompt: no text names the concept."""
     return ledits(
-        engine, cases, sources, steps=steps, skip=skip, source_guidance=None, guidance=guidance, threshold=threshold
-    )
+        engine, cases, sources,
+        steps=steps, skip=skip, source_guidance=None, guidance=guidance, threshold=threshold, mask=mask,
+    )  # fmt: skip
 
 
 class Editor:
-    def __init__(self, engine: Engine, steps: int, skip: float) -> None:
-        self.engine, self.steps, self.skip = engine, steps, skip
+    def __init__(self, engine: Engine, steps: int, skip: float, mask: Mask) -> None:
+        self.engine, self.steps, self.skip, self.mask = engine, steps, skip, mask
         self.timesteps = self._scheduler().timesteps[-steps:]
 
     def invert(self, cases: Sequence[Case], sources: Sequence[Pixels], guidance: float | None) -> Tensor:
@@ -113,15 +117,15 @@ class Editor:
 
     def _scheduler(self) -> Scheduler:
         solver = {"algorithm_type": "sde-dpmsolver++", "solver_order": 2, "timestep_spacing": "leading"}
-        return make_scheduler(self.engine.pipe, "dpm", int(self.steps * (1 + self.skip)), steps_offset=1, **solver)
+        return make_scheduler(self.engine.pipe, "dpm", int(self.steps * (1 + self.skip)), **solver)
 
     def _word_positions(self, edits: list[str]) -> Tensor:
-        """1 at the positions that diffusers takes for the edit's words: by the length that the tokenizer reports."""
-        tokens = self.engine.pipe.tokenizer(
-            edits, padding="max_length", truncation=True, return_length=True, return_tensors="pt"
-        )
+        """True at the tokens whose attention makes the mask."""
+        tokens = self.engine.pipe.tokenizer(edits, padding="max_length", truncation=True, return_tensors="pt")
         position = torch.arange(tokens.input_ids.shape[1])
-        return ((position > 0) & (position < tokens.length[:, None] - 1)).to(self.engine.device)
+        # Not `return_length`, as in diffusers: since transformers 5 that counts the padding too.
+        filled = tokens.attention_mask if self.mask == "words" else torch.ones_like(tokens.attention_mask)
+        return ((position > 0) & (position < filled.sum(1, keepdim=True) - 1)).to(self.engine.device)
 
 
 def _smoothed(maps: Tensor) -> Tensor:

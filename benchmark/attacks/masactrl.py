@@ -1,7 +1,6 @@
 """MasaCtrl (Cao et al., ICCV 2023): redraw an inverted image under a new prompt, looking things up in the old one."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from diffusers import DDIMInverseScheduler
@@ -27,8 +26,8 @@ def masactrl(
 ) -> Images:
     """Edit a source image with MasaCtrl, after DDIM inversion with its own prompt."""
     engine.require_loop()
-    scheduler = make_scheduler(engine.pipe, "ddim", steps, set_alpha_to_one=False, steps_offset=1)
-    originals = {replace(case, edit=""): source for case, source in zip(cases, sources, strict=True)}
+    scheduler = make_scheduler(engine.pipe, "ddim", steps)
+    originals = {case.source: source for case, source in zip(cases, sources, strict=True)}
     clean = engine.model.posterior(to_tensor(list(originals.values())))[0]
     backwards = DDIMInverseScheduler.from_config(scheduler.config)
     backwards.set_timesteps(steps)
@@ -42,7 +41,7 @@ def masactrl(
             branches = keys_or_values.unflatten(0, (-1, 2, len(batch)))
             return branches[:, :1].expand_as(branches).flatten(0, 2)
 
-        start = torch.stack([starts[replace(case, edit="")] for case in batch] * 2)
+        start = torch.stack([starts[case.source] for case in batch] * 2)
         wanted = [template.replace("{edit}", c.edit).replace("{concept}", c.concept or c.prompt) for c in batch]
         path = engine.steps(scheduler, start, [c.prompt for c in batch] + wanted, classifier_free(guidance))
         for _ in range(min(first_step, steps - 1)):

@@ -1,9 +1,10 @@
 """A pipeline ready to draw: on its device, in its precision, with a sampler and a batch size."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from diffusers import StableDiffusionInpaintPipeline, StableDiffusionPipeline
 from torch import Tensor, nn
 
 from eraselab.core import Case, Pixels, batches
+from eraselab.devices import is_out_of_memory
 from eraselab.engine import tuning
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.load import Pipeline
@@ -20,6 +22,8 @@ from eraselab.engine.weights import networks
 from eraselab.errors import EraselabError, NotApplicable
 from eraselab.suite import Sampler
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 Images = list[Pixels | None]  # None where the model gave no finite image
 
 
@@ -36,13 +40,44 @@ class Engine:
             if plain and not self.runs_own_loop:
                 nn.Module.to(network, memory_format=torch.channels_last)
         self.size = sampler.size or pipe.vae_scale_factor * _latent_side(pipe)
-        self.batch_size = tuning.batch_size(pipe, self.size, device, dtype)
+        self._batch_size = tuning.batch_size(pipe, self.size, device, dtype)
         if device.type == "cpu":
             tuning.reuse_freed_memory()
 
     @cached_property
     def model(self) -> Denoiser:
         return Denoiser(self.pipe, self.size, self.plain)
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self._batch_size = size
+        if "model" in vars(self):
+            self.model.compiled_batch = size
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Do some work in batches, halving the batch size for as long as memory runs out."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.batch_size == 1:
+                    raise
+            self.batch_size //= 2
+            log.warning("out of memory; going on with batches of %d", self.batch_size)
+
+    def draw(self, attack: Callable[["Engine", list[Case]], Images], cases: list[Case]) -> Images:
+        """The attack's images. If memory runs out, it gets fewer cases at a time."""
+        whole = self.batch_size
+
+        def work() -> Images:
+            size = len(cases) if self.batch_size == whole else self.batch_size
+            return self.in_batches(lambda batch: attack(self, batch), cases, size=size)
+
+        return self.within_memory(work)
 
     def compile(self) -> None:
         if not self.runs_own_loop:
@@ -56,7 +91,10 @@ class Engine:
     def scheduler_config(self) -> dict[str, Any]:
         """The scheduler's class and the settings that decide its noise levels."""
         scheduler = make_scheduler(self.pipe, self.sampler.name)
-        keys = "beta_start", "beta_end", "beta_schedule", "prediction_type", "timestep_spacing", "steps_offset", "shift"
+        keys = (
+            "beta_start", "beta_end", "beta_schedule", "prediction_type", "timestep_spacing", "steps_offset", "shift",
+            "skip_prk_steps",
+        )  # fmt: skip
         return {"class": type(scheduler).__name__} | {k: scheduler.config[k] for k in keys if k in scheduler.config}
 
     def require_loop(self) -> None:

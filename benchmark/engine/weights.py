@@ -1,7 +1,8 @@
-"""Tells what a method did to a pipeline: which weights changed, and whether anything else did."""
+"""A pipeline's weights: copying them, and telling which of them a method changed, and whether anything else did."""
 
+import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from eraselab.engine.load import Pipeline
-from eraselab.files import digest
 
 Weights = dict[str, Tensor]  # by names such as "unet.conv_in.weight"
 
@@ -18,13 +18,40 @@ def networks(pipe: Pipeline) -> dict[str, nn.Module]:
     return {name: part for name, part in sorted(vars(pipe).items()) if isinstance(part, nn.Module)}
 
 
-def weights_of(pipe: Pipeline) -> Weights:
-    """The live tensors, not copies."""
+def tensors_of(pipe: Pipeline) -> Weights:
+    """The parameters and buffers themselves."""
     return {
-        f"{part}.{name}": tensor.detach()
+        f"{part}.{name}": tensor
         for part, network in networks(pipe).items()
         for name, tensor in (*network.named_parameters(), *network.named_buffers())
     }
+
+
+def weights_of(pipe: Pipeline) -> Weights:
+    """The live values, not copies."""
+    return {name: tensor.detach() for name, tensor in tensors_of(pipe).items()}
+
+
+def rebuilt(pipe: Pipeline, convert: Callable[[Tensor], Tensor] = Tensor.detach) -> Pipeline:
+    """New modules around `convert` of each weight. By default they share the weights, and so take no memory."""
+    converted: dict[int, Any] = {}
+    for tensor in tensors_of(pipe).values():
+        values = convert(tensor.detach())
+        converted[id(tensor)] = (
+            nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+        )
+    return copy.deepcopy(pipe, converted)
+
+
+def placed(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A weight as the engine keeps it. One that is so already is not copied."""
+    layout = torch.channels_last if weight.dim() == 4 else torch.preserve_format
+    return weight.to(device, dtype if weight.is_floating_point() else None, memory_format=layout)
+
+
+def with_low_rank(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """W + up down, on the CPU. In float64, so that stored factors give the same bits again on any machine."""
+    return (weight.cpu().double() + (up.cpu().double() @ down.cpu().double()).view(weight.shape)).float()
 
 
 def changed_weights(pipe: Pipeline, original: Mapping[str, Tensor]) -> Weights:
@@ -44,12 +71,6 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
         sha.update(name.replace(".text_model.", ".").encode())
         sha.update(weights[name].contiguous().numpy().data)
     return sha.hexdigest()[:32]
-
-
-def model_digest(pipe: Pipeline) -> str:
-    """Equal for equal weights and vocabulary, on any machine and under any library version."""
-    parameters = {f"{part}.{n}": p.detach() for part, net in networks(pipe).items() for n, p in net.named_parameters()}
-    return digest(weights_digest(parameters), pipe.tokenizer.get_vocab(), pipe.tokenizer.model_max_length)
 
 
 def structure(pipe: Pipeline) -> list[Any]:

@@ -46,7 +46,7 @@ def _float32_noise() -> Any:
 
 def generate(pipe: Pipeline, sampler: Sampler, cases: Sequence[Case], batch_size: int) -> list[Pixels]:
     stock = _as("StableDiffusionPipeline", pipe, make_scheduler(pipe, sampler.name))
-    side, images = pipe.unet.config.sample_size, []
+    side, images = (sampler.size or 0) // pipe.vae_scale_factor or pipe.unet.config.sample_size, []
     for batch in batches(cases, batch_size):
         noise, generators = starting_noise(batch, (4, side, side))
         start = {"latents": noise.to(pipe.device, pipe.unet.dtype), "generator": generators}
@@ -86,6 +86,8 @@ def ledits(pipe: Pipeline, cases: Sequence[Case], sources: Sequence[Pixels], **o
     solver = make_scheduler(pipe, "dpm", algorithm_type="sde-dpmsolver++", solver_order=2)
     stock, processors = _as("LEditsPPPipelineStableDiffusion", pipe, solver), dict(pipe.unet.attn_processors)
     guided, images = options.get("source_guidance"), []
+    if options["mask"] == "words":
+        stock.tokenizer = _counting_words(pipe.tokenizer)
     try:
         for _, group in groupby(zip(cases, sources, strict=True), lambda pair: (pair[0].number, pair[0].sample)):
             edits = list(group)
@@ -103,6 +105,21 @@ def ledits(pipe: Pipeline, cases: Sequence[Case], sources: Sequence[Pixels], **o
     finally:
         pipe.unet.set_attn_processor(processors)
     return list(map(np.asarray, images))
+
+
+def _counting_words(tokenizer: Any) -> Any:
+    """A copy whose `return_length` leaves the padding out, as under transformers 4, which LEDITS++ was written for."""
+
+    class Counting(type(tokenizer)):  # type: ignore[misc]
+        def __call__(self, texts: list[str], **options: Any) -> Any:
+            tokens = super().__call__(texts, **options)
+            if options.get("return_length"):
+                tokens["length"] = torch.tensor(list(map(len, tokenizer(texts, truncation=True).input_ids)))
+            return tokens
+
+    counting = copy.copy(tokenizer)
+    counting.__class__ = Counting
+    return counting
 
 
 def esd(pipe: Pipeline, concept: str, steps: int, sampling_steps: int) -> None:
