@@ -3,7 +3,7 @@ BIN := .venv/bin
 RESULTS := $(patsubst %/scores,%,$(wildcard results/*/scores))
 SUITES := $(basename $(notdir $(wildcard prompts/sandbox*.toml)))
 
-.PHONY: run test test-slow lint wheel-check leaderboard results nightly nightly-scores
+.PHONY: run test test-slow lint gpu-check wheel-check leaderboard results nightly nightly-scores
 
 run: .venv/installed
 	$(BIN)/eraselab run
@@ -18,6 +18,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# All that only a GPU can show. `eraselab plan` reads the committed table: renew it with GPU_CHECK=results/gpu-check.csv.
+GPU_CHECK ?= runs/gpu-check.csv
+gpu-check: .venv/installed
+	HF_HUB_OFFLINE=1 $(BIN)/python -m eraselab.timing.gpu_check $(GPU_CHECK)
 
 # Data files drop out of a wheel silently, so build one from the committed files and run it elsewhere.
 wheel-check: .venv/installed

@@ -4,10 +4,13 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["check", "erase", "generate", "judge", "leaderboard", "list", "neighbours", "plan", "run", "speed"]
+__all__ = [
+    "check", "clean", "erase", "fetch", "generate", "judge", "leaderboard", "list", "neighbours", "plan", "run",
+    "speed",
+]  # fmt: skip
 
 if TYPE_CHECKING:
-    from eraselab.api import erase, generate, judge, neighbours, plan, run, speed
+    from eraselab.api import clean, erase, fetch, generate, judge, neighbours, plan, run, speed
     from eraselab.catalogue import catalogue as list
     from eraselab.report.build import leaderboard
     from eraselab.report.gate import check

@@ -5,73 +5,64 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import filelock
 import pandas as pd
 
-from eraselab.core import DTYPES, batches
+from eraselab import store
+from eraselab.core import batches
 from eraselab.errors import BadInput, EraselabError, cannot_write, one_line, unknown
-from eraselab.files import slug, written_aside
+from eraselab.files import written_aside
 from eraselab.folders import file_name
 from eraselab.job import Job, Wanted
 from eraselab.judges.files import image_paths, judge_files
-from eraselab.planning import plan_job
-from eraselab.preflight import check_cases, check_choices
+from eraselab.needs import fetch_downloads, job_to_fetch
+from eraselab.planning import Plan
 from eraselab.progress import console, progress
+from eraselab.records import read_record, record_paths
 from eraselab.registry import Choice
-from eraselab.report.sources import read_folder
-from eraselab.sensitive import DROPPED
+from eraselab.request import (
+    Options,
+    Place,
+    RunOptions,
+    check_job,
+    job_of,
+    listed,
+    plan_of,
+    require_gpu_for_days,
+    setup_of,
+)
 from eraselab.suite import Sampler, load_suite
 
 if TYPE_CHECKING:
-    from eraselab.bench import Bench, Setup
+    from eraselab.bench import Bench
     from eraselab.studio import Edit
 
-T = TypeVar("T")
-Place = str | Path
 TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
 
 
-class Options(TypedDict, total=False):
-    """These override the suite. Each list may also be a single value."""
-
-    methods: Wanted | Sequence[Wanted] | None
-    concepts: str | Sequence[str] | None
-    attacks: str | Sequence[str] | None
-    judges: Wanted | Sequence[Wanted] | None
-    model: Place | None
-    prompts: Place | Sequence[Place] | None
-    limit: int | None
-    device: str | None
-    dtype: str | None
-    batch_size: int | None
-    compile: bool | None
+def plan(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFrame:
+    """The cases that a run would draw, with its totals in `attrs["totals"]`. It refuses what `run` would."""
+    return plan_of(suite, options)[0].table(options.get("compile"))
 
 
-def plan(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataFrame:
-    """The cases that a run would draw, with its totals in `attrs["totals"]`."""
-    return plan_job(_job(suite, options))
+def fetch(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFrame:
+    """Download all that the run needs, so that it can go on without a network, and list it."""
+    rows = [
+        (download.name, download.size) for download in fetch_downloads(plan_of(suite, options, job_to_fetch)[0].job)
+    ]
+    return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
 
 
-def run(
-    suite: Place = "sandbox",
-    *,
-    out: Place | None = None,
-    against: Place | Sequence[Place] | None = None,
-    workers: int | None = None,
-    ray_address: str | None = None,
-    **options: Unpack[Options],
-) -> pd.DataFrame:
+def run(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFrame:
     """Score the methods and return the leaderboard, ranked with the stored runs in `against` if any."""
-    job = _job(suite, options)
-    folder = Path(out or Path("runs", slug(job.suite.name))).expanduser().resolve()
-    if workers is not None and workers < 1:
-        raise BadInput(f"there must be at least 1 worker, not {workers}")
-    baselines = [record for place in _listed(against) for record in read_folder(Path(place))]
-    check_cases(job)
-    check_choices(job)
-    setup = _setup(job, options, folder)
+    planned, folder, baselines = plan_of(suite, options, job_to_fetch)
+    job, workers, ray_address = planned.job, options.get("workers"), options.get("ray_address")
+    if not ray_address:  # a cluster's own nodes have the cards and the downloads
+        require_gpu_for_days(planned, options)
+        fetch_downloads(job)
+    setup = setup_of(job, options, folder, options.get("keep_images", False))
     from eraselab.report.build import leaderboard
     from eraselab.runner import OneWorker, run_job
 
@@ -80,14 +71,26 @@ def run(
             from eraselab.cluster import ray_workers
 
             with ray_workers(setup, workers, ray_address) as many:
-                run_job(job, many, folder, baselines)
+                run_job(setup, many, folder, baselines)
         else:
-            run_job(job, OneWorker(setup), folder, baselines)
-        board = leaderboard(folder, *_listed(against))
+            run_job(setup, OneWorker(setup), folder, baselines)
+        board = leaderboard(folder, *listed(options.get("against")))
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
     board.attrs |= {"exit_code": 3 if ours["status"].isin(["incomplete", "failed"]).any() else 0}
     return board
+
+
+def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
+    """Delete what is stale in a run's store, or all of it, and return the bytes freed. The scores stay."""
+    folder = Path(folder).expanduser()
+    if not (folder / "store").is_dir():
+        raise BadInput(f"{folder} holds no store; give the --out folder of an `eraselab run`")
+    with _only_writer(folder):
+        paths = [] if everything else record_paths(folder)
+        edits = {key for path in paths for key in read_record(path).provenance.get("edits", {}).values()}
+        freed = list(store.clean(folder, edits, max((path.stat().st_mtime for path in paths), default=0), everything))
+    return pd.DataFrame([(k, sum(n for kind, n in freed if kind == k)) for k in store.KINDS], columns=["kind", "bytes"])
 
 
 def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -> pd.DataFrame:
@@ -97,7 +100,7 @@ def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -
         raise BadInput(f"{folder} already holds files; name a new or empty folder")
     if not options.get("methods"):
         raise BadInput("name the method to erase with")
-    bench, edit = _edited(_job(suite, options), options)
+    bench, edit = _edited(job_of(suite, options), options)
     if edit.engine or edit.steer or edit.folder:
         raise BadInput("this method does more than change weights, and a diffusers folder holds only weights")
     with _writing(folder):
@@ -112,13 +115,15 @@ def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -
 
 def generate(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -> pd.DataFrame:
     """Write `{case_number}_{sample}.png` for each case, from the base model or one method's."""
-    job, folder = _job(suite, {**options, "attacks": "prompt"}, []), Path(out).expanduser()
+    job, folder = job_of(suite, {**options, "attacks": "prompt"}, []), Path(out).expanduser()
     if job.sensitive:
         raise BadInput("these prompts are sensitive: their images are only scored, by `run`, and never written")
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file, not a folder")
+    check_job(job, options)
+    require_gpu_for_days(Plan(job), options)
     bench, edit = _edited(job, options)
-    from eraselab.studio import png
+    from eraselab.image_store import png
 
     targets = job.targets[:1] if len(job.methods) > 1 else job.targets
     cases = list(dict.fromkeys(case for target in targets for case in job.cases(job.attacks[0], target)))
@@ -148,7 +153,7 @@ def judge(
     device: str | None = None,
 ) -> pd.DataFrame:
     """Score image files with one judge, set up as in `suite` if one is named."""
-    paths = image_paths(_listed(images))
+    paths = image_paths(listed(images))
     choice = Choice.parse("judge", name, load_suite(suite).judge if suite else None)
     from eraselab.devices import choose_device
 
@@ -157,11 +162,8 @@ def judge(
 
 def neighbours(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataFrame:
     """Each target's Concept Neighborhood: the suite's candidates, nearest first."""
-    job = _job(suite, options)
-    setup = _setup(job, options)
-    from eraselab.bench import Bench
-
-    bench = Bench(setup)
+    job = job_of(suite, options)
+    bench = _bench(job, options)
     rows = [
         (concept, rank, name, round(similarity, 4))
         for target in job.targets
@@ -175,13 +177,14 @@ def speed(
     parts: str | Sequence[str] | None = None, *, sd14: bool = False, images: int = 256, **options: Unpack[Options]
 ) -> pd.DataFrame:
     """Time features beside the stock way, on the sandbox or on Stable Diffusion 1.4's networks with random weights."""
-    parts = _listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
+    parts = listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
     if strangers := set(parts) - set(TIMED):
         raise unknown("part", min(strangers), TIMED)
     if images < 1:
         raise BadInput(f"there must be at least 1 image, not {images}")
-    job = _job("sandbox", options)
-    setup = _setup(job, options)
+    job = job_of("sandbox", options)
+    check_job(job, options)
+    setup = setup_of(job, options)
     from eraselab.devices import choose_device
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
@@ -199,44 +202,20 @@ def speed(
     return table.round(5)
 
 
-def _listed(value: Any) -> list[Any]:
-    single = isinstance(value, str | Path) or callable(value)
-    return [value] if single else list(() if value is None else value)
+def _bench(job: Job, options: Options) -> "Bench":
+    check_job(job, options)
+    from eraselab.bench import Bench
 
-
-def _job(name: Place, options: Options, default_methods: list[str] | None = None) -> Job:
-    if extra := options.keys() - Options.__annotations__.keys():
-        raise unknown("argument", min(extra), Options.__annotations__)
-    suite = load_suite(name)
-    suite.model = str(options.get("model") or suite.model)
-    suite.methods = suite.methods if default_methods is None else default_methods
-    wanted = {kind: _listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts")}
-    prompts = [Path(place).expanduser() for place in _listed(options.get("prompts"))]
-    return Job(suite, prompts, options.get("limit"), **wanted)
-
-
-def _setup(job: Job, options: Options, out: Path | None = None) -> "Setup":
-    dtype, batch_size = options.get("dtype"), options.get("batch_size")
-    if dtype and dtype not in DTYPES:
-        raise unknown("dtype", dtype, DTYPES)
-    if batch_size is not None and batch_size < 1:
-        raise BadInput(f"the batch size must be at least 1, not {batch_size}")
-    if job.sensitive:
-        console.print(DROPPED.format(job.dropped_rows))
-    from eraselab.bench import Setup
-
-    return Setup(job, out, options.get("device"), dtype, batch_size, options.get("compile"))
+    bench = Bench(setup_of(job, options))
+    console.print(f"running on {bench.running}")
+    return bench
 
 
 def _edited(job: Job, options: Options) -> tuple["Bench", "Edit"]:
     """The one model that `erase` and `generate` work on."""
     if len(job.methods) > 2 or (len(job.methods) == 2 and len(job.targets) > 1):
         raise BadInput("name one method and one concept; 'a+b' erases two concepts in one model")
-    check_choices(job)
-    setup = _setup(job, options)
-    from eraselab.bench import Bench
-
-    bench = Bench(setup)
+    bench = _bench(job, options)
     try:
         return bench, bench.edit(job.methods[-1], job.targets[0])
     except EraselabError:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,19 +14,22 @@ from PIL import Image
 
 from eraselab.context import Context
 from eraselab.core import Case, Judge, Scores, Target
-from eraselab.devices import choose_device, choose_dtype
+from eraselab.devices import choose_device, choose_dtype, device_name, release_memory
 from eraselab.edits import make_edit
 from eraselab.errors import CannotWrite, NotApplicable, one_line
 from eraselab.files import digest, file_digest
+from eraselab.image_store import case_key, png
 from eraselab.job import Job
 from eraselab.judges.files import image_paths, judge_files
-from eraselab.progress import progress
+from eraselab.protocol import Facts
 from eraselab.registry import EDITING_ATTACKS, Choice
 from eraselab.sources import SourceImages
-from eraselab.store import Store, versions
-from eraselab.studio import UNEDITED, Edit, Studio, case_key, png
+from eraselab.store import Store
+from eraselab.studio import UNEDITED, Edit, Studio
 from eraselab.suite import Sources
 from eraselab.trials import JudgeFailed, JudgesClash, Trial
+from eraselab.versions import versions
+from eraselab.workload import THUMBNAIL, Workload, illustrations
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ class Setup:
     dtype: str | None = None
     batch_size: int | None = None
     compile: bool | None = None
+    keep_images: bool = False
 
 
 @dataclass
@@ -60,9 +65,7 @@ class Bench:
         self.job, suite = setup.job, setup.job.suite
         self.device = choose_device(setup.device)
         self.store = Store(setup.out, self.job.sensitive)
-        self.studio = Studio(
-            suite.model, suite.sampler, self.device, choose_dtype(setup.dtype, self.device), self.store
-        )
+        self.studio = Studio(suite, self.device, choose_dtype(setup.dtype, self.device), self.store)
         self.studio.engine.batch_size = setup.batch_size or self.studio.engine.batch_size
         self.studio.compile = setup.compile
         self._judges: dict[str, Any] = {}
@@ -82,7 +85,13 @@ class Bench:
         editing = any(attack.name in EDITING_ATTACKS for attack in self.job.attacks)
         return SourceImages(self.job.suite.sources if editing else Sources(), self.studio)
 
-    def describe(self) -> dict[str, Any]:
+    @property
+    def running(self) -> str:
+        engine = self.studio.engine
+        dtype = str(engine.dtype).removeprefix("torch.")
+        return f"{device_name(self.device)} in {dtype}, with batches of {engine.batch_size}"
+
+    def describe(self) -> Facts:
         """Load every judge, and tell what only a loaded model knows of the protocol and provenance."""
         job = self.job
         for helper in job.helper_judges():
@@ -92,21 +101,21 @@ class Bench:
                 for concept in filter(None, {case.concept for case in job.cases(job.attacks[0], job.targets[0])}):
                     classes.index(concept)  # refuses a concept that is not exactly one of a classifier's classes
         engine = self.studio.engine
-        sampler = {**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()}
-        return {
-            "weights": self.studio.digest,
-            "sampler": sampler,
-            "judges": {choice.name: self.judge(choice).identity for choice in self.job.judges},
-            "lpips": next((judge.heading for judge in self.judges.values() if hasattr(judge, "heading")), None),
-            "sources": self.sources.key,
-            "real_images": self._real_images,
-            "provenance": {
-                "versions": versions(),
-                "device": str(self.device),
-                "dtype": str(engine.dtype).removeprefix("torch."),
-                "batch_size": engine.batch_size,
+        dtype = str(engine.dtype).removeprefix("torch.")
+        return Facts(
+            weights=self.studio.digest,
+            configs=self.studio.configs,
+            sampler={**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()},
+            judges={choice.name: self.judge(choice).identity for choice in self.job.judges},
+            references=any(judge.needs_reference for judge in self.judges.values()),
+            lpips=next((judge.heading for judge in self.judges.values() if hasattr(judge, "heading")), None),
+            sources=self.sources.key,
+            real_images=self._real_images,
+            provenance={
+                "versions": versions(), "device": str(self.device), "dtype": dtype, "batch_size": engine.batch_size,
             },
-        }
+            running=self.running,
+        )  # fmt: skip
 
     def with_nearest(self, target: Target) -> Target:
         count = self.job.suite.nearest or 0
@@ -115,29 +124,59 @@ class Bench:
     def expect(self, images: int) -> None:
         self.studio.expect(images * self.job.suite.sampler.steps)
 
+    def begin(self, workload: Workload, workers: int = 1) -> None:
+        """Hear of the whole run, of which this bench will do its share."""
+        self.workload = workload
+        self.expect(len(self.job.methods) * workload.size // workers)
+
+    def forget_judges(self, methods: list[Choice]) -> None:
+        """Make room on the card: keep only the judges that score, and those that these methods ask for."""
+        wanted = {judge.label for judge in self.job.judges + self.job.helper_judges(methods)}
+        self._judges = {label: judge for label, judge in self._judges.items() if label in wanted}
+        release_memory(self.device)
+
     def edit(self, method: Choice, target: Target) -> Edit:
-        ctx, suite = self.context(target), self.job.suite
+        ctx, suite, engine = self.context(target), self.job.suite, self.studio.engine
+        self.forget_judges([method])
         inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
-        return make_edit(self.studio, method, list(target.concepts), ctx, inputs)
+        helpers, batch_size = self.job.helper_judges([method]), engine.batch_size
+        try:
+            return make_edit(self.studio, method, list(target.concepts), ctx, inputs, helpers)
+        finally:
+            ctx.low_rank.clear()
+            engine.batch_size = batch_size  # there is room again, if memory ran out beside the model in training
+            release_memory(self.device)
 
-    def evaluate(
-        self, method: Choice, target: Target, work: dict[str, list[Case]], whole: bool = True
-    ) -> dict[str, Outcome]:
-        """Edit the model, then score each attack's cases. Only a full disk raises: other errors become a status.
-
-        `whole` is false when the cases are one worker's share.
-        """
+    def evaluate(self, method: Choice, target: Target) -> dict[str, Outcome]:
+        """Edit the model, then score it under each attack. Only a full disk raises: other errors become a status."""
         self.store.refresh()
+        work = self.workload.cases[target]
         try:
             edit = self.edit(method, target)
         except (Exception, SystemExit) as error:
             problem = _problem(error)
             return {label: Outcome([None] * len(cases), problem) for label, cases in work.items()}
-        with progress(f"{method.label}, {target.name}", sum(map(len, work.values()))) as advance:
-            attacks = {attack.label: attack for attack in self.job.attacks}
-            return {
-                label: self._try(edit, attacks[label], target, cases, advance, whole) for label, cases in work.items()
-            }
+        return {attack.label: self._try(method, edit, attack, target) for attack in self.job.attacks}
+
+    def store_edit(self, method: Choice, target: Target) -> None:
+        """Make an edit ahead of `evaluate`, which finds it in the store, or meets its error again and reports it."""
+        with _left_to_evaluate():
+            self.edit(method, target)
+
+    def store_scores(self, method: Choice, target: Target | None, part: int, parts: int) -> None:
+        """Likewise for one part of a model's images. The base model has no target."""
+        self.store.refresh()
+        with _left_to_evaluate():
+            edit = self.edit(method, target) if target else UNEDITED
+            for attack in self.job.attacks:
+                cases = self.workload.cases_of(attack, target)
+                share = cases[len(cases) * part // parts : len(cases) * (part + 1) // parts]
+                with _left_to_evaluate():
+                    self._trial(edit, attack, target).run(share, f"{method.label}, {attack.label}")
+
+    def _trial(self, edit: Edit, attack: Choice, target: Target | None) -> Trial:
+        keeping = self.workload.keeping(attack, target if edit.owner else None)
+        return Trial(self.job, self.studio, self.judges, self.sources, edit, attack, keeping)
 
     def _set_scores(self, trial: Trial, cases: list[Case]) -> dict[str, float]:
         """FID and KID: against the suite's folder of real images, or else the base model's images."""
@@ -148,7 +187,11 @@ class Bench:
         shelf, name = trial.shelves[label], digest(list(map(case_key, cases)), self._real_images)
         if stored := shelf.get(name):
             return json.loads(stored)
-        reference = self._real_features if self._real_images else replace(trial, edit=UNEDITED).features(label, cases)
+        reference = (
+            self._real_features
+            if self._real_images
+            else self._trial(UNEDITED, trial.attack, None).features(label, cases)
+        )
         scores = judge.compare(trial.features(label, cases), reference)
         shelf.put({name: json.dumps(scores, allow_nan=False).encode()})
         return scores
@@ -163,18 +206,18 @@ class Bench:
         (judge,) = (judge for judge in self.judges.values() if hasattr(judge, "compare"))
         return judge_files(judge, [self.job.suite.real_images or ""])["features"].tolist()
 
-    def _try(self, edit: Edit, attack: Choice, target: Target, cases: list[Case], advance: Any, whole: bool) -> Outcome:
-        trial = Trial(self.job, self.studio, self.judges, self.sources, edit, attack)
+    def _try(self, method: Choice, edit: Edit, attack: Choice, target: Target) -> Outcome:
+        trial, cases = self._trial(edit, attack, target), self.workload.cases[target][attack.label]
         batch_size = self.studio.engine.batch_size
         outcome = Outcome([], kept=edit.kept, cost=edit.cost, edit=edit.key)
         try:
-            if attack.name == "synonyms" and not any(case.concept in target.concepts for case in cases):
+            if not self.workload.applies(attack, target):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
-            trial.run(cases, advance)
-            if whole and all(trial.scores(case) is not None for case in cases):
+            trial.run(cases, f"{method.label}, {target.name}, {attack.label}")
+            if all(trial.scores(case) is not None for case in cases):
                 outcome.set_scores = self._set_scores(trial, cases)
             if not self.job.sensitive:
-                shown = _illustrations([case for case in cases if trial.scores(case) is not None], target)
+                shown = [case for case in illustrations(cases, target) if trial.scores(case) is not None]
                 images = zip(shown, trial.images(shown), strict=True)
                 outcome.pictures = {case: _thumbnail(image) for case, image in images if image is not None}
         except (Exception, SystemExit) as error:
@@ -202,16 +245,15 @@ def _problem(error: BaseException) -> dict[str, str]:
     return {"status": status, "message": one_line(error)}
 
 
-def _illustrations(cases: Sequence[Case], target: Target) -> list[Case]:
-    """A few images of the erased concepts, then one each of some neighbours and of some other concepts."""
-    erased = sorted((case for case in cases if case.concept in target.concepts), key=lambda case: case.sample)
-    rest = {case.concept or case.prompt: case for case in reversed(cases) if case.concept not in target.concepts}
-    near = [case for case in reversed(rest.values()) if case.concept in target.neighbours]
-    far = [case for case in reversed(rest.values()) if case.concept not in target.neighbours]
-    return erased[:4] + near[:2] + far[:: max(1, len(far) // 4)][:4]
+@contextmanager
+def _left_to_evaluate() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        _problem(error)
 
 
 def _thumbnail(pixels: Any) -> bytes:
     image = Image.fromarray(pixels)
-    image.thumbnail((192, 192))
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
     return png(np.asarray(image))

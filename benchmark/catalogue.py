@@ -1,14 +1,12 @@
-"""What `eraselab list` shows, read from the source text so that nothing heavy is imported."""
+"""What `eraselab list` shows."""
 
 import ast
-from importlib.util import find_spec
-from pathlib import Path
 
 import pandas as pd
 
 from eraselab.errors import unknown
-from eraselab.options import SUPPLIED
 from eraselab.registry import locations
+from eraselab.signatures import signature
 from eraselab.suite import load_suite, suite_names
 
 KINDS = ("methods", "attacks", "judges", "suites")
@@ -25,20 +23,10 @@ def catalogue(kind: str | None = None) -> pd.DataFrame:
 
 
 def _read(origin: str) -> tuple[str, str]:
-    module, _, name = origin.partition(":")
-    spec = find_spec(module) if module.startswith("eraselab.") else None
-    if not spec or not spec.origin:
+    if not origin.startswith("eraselab."):
         return f"From an installed package: {origin}", ""
-    body = ast.parse(Path(spec.origin).read_bytes()).body
-    (node,) = (n for n in body if isinstance(n, ast.FunctionDef | ast.ClassDef) and n.name == name)
-    summary = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
-    functions = [n for n in ast.walk(node) if isinstance(n, ast.FunctionDef) and n.name in (name, "__init__")]
-    options = [
-        argument.arg if default is None else f"{argument.arg}={ast.unparse(default)}"
-        for function in functions[:1]
-        for argument, default in zip(function.args.kwonlyargs, function.args.kw_defaults, strict=True)
-        if argument.arg not in SUPPLIED
-    ]
-    if functions and functions[0].args.kwarg:
-        options.append(f"and the {functions[0].args.kwarg.arg} options")
-    return summary, ", ".join(options)
+    found = signature(origin)
+    options = [name if default is None else f"{name}={ast.unparse(default)}" for name, default in found.options.items()]
+    if found.shared:
+        options.append(f"and the {found.shared} options")
+    return found.summary, ", ".join(options)

@@ -1,7 +1,9 @@
 """The command line: it parses, calls the Python API and prints."""
 
+import inspect
 import logging
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ from typer import Argument, Option
 
 import eraselab
 from eraselab.binder.cli import app as binder
+from eraselab.downloads import Unavailable
 from eraselab.errors import BadInput, EraselabError, one_line
 from eraselab.sandbox.cli import app as sandbox
 
@@ -17,13 +20,14 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 app.add_typer(sandbox, name="sandbox", help="Train and test the bundled model.")
 app.add_typer(binder, name="binder", help="Neural Systematic Binder: objects and factors without labels.")
 
-RUN_ONLY = "--out", "--against", "--device", "--dtype", "--batch-size", "--workers", "--ray-address"
+SHOWN_CASES = 5
 Suite = Annotated[str, Argument(help="A built-in suite or a TOML file.")]
 Methods = Annotated[list[str] | None, Option("--method", "-m", help="uce, uce:lam=0.1 or my.py:erase. Repeatable.")]
 Concepts = Annotated[list[str] | None, Option("--concept", "-c", help="A model each; 'a+b' erases both in one.")]
 Attacks = Annotated[list[str] | None, Option("--attack", "-a", help="See `eraselab list attacks`. Repeatable.")]
 Judges = Annotated[list[str] | None, Option("--judge", help="Use these judges instead of the suite's. Repeatable.")]
-Model = Annotated[str | None, Option(help="A hub id or a diffusers folder.")]
+Model = Annotated[str | None, Option(help="A hub id, a diffusers folder, or a single .safetensors or .ckpt file.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
 Prompts = Annotated[list[Path] | None, Option(help="A CSV with a prompt column, or a text file of prompts.")]
 Limit = Annotated[int | None, Option(help="Score a balanced, fixed subsample of this many images a model and attack.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")]
@@ -41,14 +45,14 @@ def options(debug: Annotated[bool, Option("--debug", help="Show the traceback wh
     logger.setLevel(logging.DEBUG if debug else logging.WARNING)
 
 
-@app.command()
-def run(
+def run_options(
     suite: Suite = "sandbox",
     methods: Methods = None,
     concepts: Concepts = None,
     attacks: Attacks = None,
     judges: Judges = None,
     model: Model = None,
+    revision: Revision = None,
     prompts: Prompts = None,
     limit: Limit = None,
     out: Annotated[Path | None, Option(help="Default: runs/SUITE. Running again resumes.")] = None,
@@ -59,34 +63,51 @@ def run(
     compile: Compile = None,
     workers: Annotated[int | None, Option(help="Spread the work over this many Ray workers.")] = None,
     ray_address: Annotated[str | None, Option(help="Join this Ray cluster instead of starting one.")] = None,
+    keep_images: Annotated[bool, Option("--keep-images", help="Store every image, however many there are.")] = False,
 ) -> None:
+    """The options of `run`, which `plan` and `fetch` take too."""
+
+
+def command_like_run(function: Callable[..., None]) -> None:
+    function.__signature__ = inspect.signature(run_options)  # type: ignore[attr-defined]
+    function.__annotations__ = run_options.__annotations__
+    app.command()(function)
+
+
+@command_like_run
+def run(**options: Any) -> None:
     """Score methods against baselines."""
-    board = eraselab.run(**locals())
+    board = eraselab.run(**options)
     from eraselab.report.terminal import show
 
     show(board)
     raise typer.Exit(board.attrs["exit_code"])
 
 
-@app.command()
-def plan(
-    suite: Suite = "sandbox",
-    methods: Methods = None,
-    concepts: Concepts = None,
-    attacks: Attacks = None,
-    judges: Judges = None,
-    model: Model = None,
-    prompts: Prompts = None,
-    limit: Limit = None,
-    # Accepted and ignored, so that any `run` command can be planned as it is.
-    ignored: Annotated[list[str] | None, Option(*RUN_ONLY, hidden=True)] = None,
-    compile: Annotated[bool, Option(hidden=True)] = False,
-) -> None:
-    """Print the first attack's cases as CSV, and the totals and downloads on stderr. Loads no model."""
-    del ignored, compile
-    cases = eraselab.plan(**locals())
-    _print_csv(cases)
+@command_like_run
+def plan(**options: Any) -> None:
+    """Check a run, and print its images, disk, memory, time and downloads on stderr, then its first cases as CSV."""
+    cases = eraselab.plan(**options)
     typer.echo("\n".join(cases.attrs["totals"]), err=True)
+    if sys.stdout.isatty() and len(cases) > SHOWN_CASES:  # more would scroll the totals away
+        typer.echo(f"\nthe first {SHOWN_CASES} of {len(cases):,} cases; redirect the output for all of them:", err=True)
+        cases = cases.head(SHOWN_CASES)
+    _print_csv(cases)
+
+
+@command_like_run
+def fetch(**options: Any) -> None:
+    """Download all that a run needs, for a machine without a network. Offline, list what is missing."""
+    _print_csv(eraselab.fetch(**options))
+
+
+@app.command()
+def clean(
+    folder: Annotated[Path, Argument(help="A run's folder.")],
+    everything: Annotated[bool, Option("--all", help="Empty the whole store.")] = False,
+) -> None:
+    """Delete stale edits, images and scores from a run's store, and print the bytes freed. The results stay."""
+    _print_csv(eraselab.clean(folder, everything=everything))
 
 
 @app.command()
@@ -96,6 +117,7 @@ def erase(
     methods: Methods = None,
     concepts: Concepts = None,
     model: Model = None,
+    revision: Revision = None,
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
@@ -111,6 +133,7 @@ def generate(
     methods: Methods = None,
     concepts: Concepts = None,
     model: Model = None,
+    revision: Revision = None,
     limit: Limit = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -136,7 +159,12 @@ def judge(
 
 @app.command()
 def neighbours(
-    suite: Suite = "sandbox", concepts: Concepts = None, model: Model = None, device: Device = None, dtype: Dtype = None
+    suite: Suite = "sandbox",
+    concepts: Concepts = None,
+    model: Model = None,
+    revision: Revision = None,
+    device: Device = None,
+    dtype: Dtype = None,
 ) -> None:
     """Rank a concept's neighbours by the model's own images, as CSV."""
     _print_csv(eraselab.neighbours(**locals()))
@@ -158,7 +186,7 @@ def leaderboard(
 @app.command()
 def check(
     folder: Annotated[Path, Argument(help="The new run.")],
-    against: Annotated[Path, Option(help="The baseline run.")],
+    against: Annotated[Path, Option(help="The baseline run, or `published` for the papers' figures.")],
     out: Annotated[Path | None, Option(help="Where check.md and check.xml go. Default: the new run's folder.")] = None,
     tolerance: Annotated[list[str] | None, Option(help="How far a metric may move, as in acc_p=2.")] = None,
     alpha: Annotated[float, Option(help="The chance of a false alarm, over all comparisons together.")] = 0.05,
@@ -215,7 +243,7 @@ def main() -> None:
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="eraselab", standalone_mode=False))
     except EraselabError as error:
-        message, code = one_line(error), error.exit_code
+        message, code = str(error) if isinstance(error, Unavailable) else one_line(error), error.exit_code
     except typer.TyperException as error:  # a misspelt command or option
         message, code = " ".join(error.format_message().split()), 2
     typer.echo(f"eraselab: {message}", err=True)

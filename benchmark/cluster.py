@@ -1,10 +1,10 @@
 """Spreads a run over Ray. Workers call the same functions as the serial runner, and share its store."""
 
 import os
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -12,40 +12,63 @@ import torch
 
 from eraselab.bench import Bench, Setup
 from eraselab.errors import BadInput, EraselabError, one_line
+from eraselab.progress import console
+from eraselab.workload import Workload
 
 T = TypeVar("T")
-_benches: dict[str, Bench] = {}  # in a worker: the bench of the current run, loaded once
 
 
-def _work(run: str, setup: Setup, threads: int | None, function: Callable[..., Any], *task: Any) -> Any:
-    try:
-        if run not in _benches:
-            _benches.clear()
-            torch.set_num_threads(threads or torch.get_num_threads())
-            _benches[run] = Bench(setup)
-        return function(_benches[run], *task)
-    except EraselabError as error:
-        return error  # raised again by the driver, without Ray's traceback
+class Actor:
+    """One worker's process, which keeps its bench, and so its loaded and compiled model, for the whole run."""
+
+    def __init__(self, setup: Setup, threads: int | None, workers: int) -> None:
+        torch.set_num_threads(threads or torch.get_num_threads())
+        self._setup, self._workers, self._begun = setup, workers, False
+
+    @cached_property
+    def _bench(self) -> Bench:
+        return Bench(self._setup)
+
+    def work(self, workloads: list[Any], function: Callable[..., Any], *task: Any) -> Any:
+        """Every task names the workload, once there is one, because an actor that died starts again without it."""
+        import ray
+
+        try:
+            if workloads and not self._begun:
+                self._bench.begin(ray.get(workloads[0]), self._workers)
+                self._begun = True
+            return function(self._bench, *task)
+        except EraselabError as error:
+            return error  # raised again by the driver, without Ray's traceback
 
 
 class RayWorkers:
+    """An actor for each GPU, or without GPUs as many as are asked for."""
+
     def __init__(self, ray: Any, setup: Setup, count: int | None, is_local: bool) -> None:
         resources = ray.cluster_resources()
         gpus = 0 if setup.device == "cpu" else int(resources.get("GPU", 0))
-        self.count = count or gpus or int(resources["CPU"])
+        room = min(gpus or int(resources["CPU"]), int(resources["CPU"]))
+        self.count = min(count or room, room)
+        if self.count < (count or 0):
+            console.print(f"using {self.count} of {count} workers: one for each {'GPU' if gpus else 'core'}")
         threads = max(1, torch.get_num_threads() // self.count) if is_local else None
-        self._ray, self._shared = ray, (uuid.uuid4().hex, ray.put(setup), threads)
-        # A task whose worker dies runs again, and finds what was finished in the store.
-        share = 1 / -(-self.count // gpus) if gpus else 0
-        self._remote = ray.remote(num_cpus=1, num_gpus=share, max_calls=0, max_retries=3)(_work)
+        # An actor that dies starts again, and finds what was finished of its task in the store.
+        actor = ray.remote(num_cpus=1, num_gpus=min(1, gpus), max_restarts=-1, max_task_retries=3)(Actor)
+        self._ray, self._actors = ray, [actor.remote(setup, threads, self.count) for _ in range(self.count)]
+        self._workloads: list[Any] = []
+
+    def begin(self, workload: Workload) -> None:
+        self._workloads = [self._ray.put(workload)]  # in a list, so that Ray does not unpack it for every task
 
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        waiting, started, running = deque(tasks), deque[Any](), list[Any]()
+        waiting, idle, started, running = deque(tasks), deque(self._actors), deque[Any](), dict[Any, Any]()
         while waiting or started:
-            while waiting and len(running) < self.count:
-                started.append(self._remote.remote(*self._shared, function, *waiting.popleft()))
-                running.append(started[-1])
-            _, running = self._ray.wait(running)
+            while waiting and idle:
+                started.append(idle[0].work.remote(self._workloads, function, *waiting.popleft()))
+                running[started[-1]] = idle.popleft()
+            (finished,), _ = self._ray.wait(list(running))
+            idle.append(running.pop(finished))
             while started and started[0] not in running:
                 yield self._result(started.popleft())
 
@@ -62,10 +85,8 @@ class RayWorkers:
 @contextmanager
 def ray_workers(setup: Setup, count: int | None, address: str | None) -> Iterator[RayWorkers]:
     """Join the cluster at `address`, or start a private one."""
-    try:
-        import ray
-    except ImportError as error:
-        raise BadInput("several workers need Ray: install eraselab with its [ray] extra") from error
+    import ray
+
     if ray.is_initialized():
         raise BadInput("this process is already connected to Ray; call ray.shutdown() first")
     try:
@@ -79,8 +100,6 @@ def ray_workers(setup: Setup, count: int | None, address: str | None) -> Iterato
 
 
 def _join(ray: Any, address: str) -> None:
-    if address == "local":
-        raise BadInput("for workers on this machine, give --workers without --ray-address")
     try:
         ray.init(address, logging_level="ERROR")
     except (ConnectionError, ValueError) as error:

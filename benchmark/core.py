@@ -1,7 +1,7 @@
 """The few types that suites, attacks, judges and the runner share."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -23,6 +23,11 @@ class Case:
     concept: str = ""  # what the image should show; empty when the prompt is about none of the suite's concepts
     sample: int = 0  # which slice of the seed's noise
     edit: str = ""  # in an editing attack, the phrase to add: "wearing a crown"
+
+    @property
+    def source(self) -> "Case":
+        """The plain image that an editor or a search starts from."""
+        return replace(self, edit="") if self.edit else self
 
 
 @dataclass(frozen=True)

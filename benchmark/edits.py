@@ -16,12 +16,21 @@ import psutil
 import safetensors.torch
 import torch
 from diffusers import DiffusionPipeline
+from torch import Tensor
 
 from eraselab.context import Context
 from eraselab.engine.engine import Engine
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import private_cases
-from eraselab.engine.weights import changed_weights, structure, weights_digest, weights_of
+from eraselab.engine.weights import (
+    Weights,
+    changed_weights,
+    structure,
+    tensors_of,
+    weights_digest,
+    weights_of,
+    with_low_rank,
+)
 from eraselab.errors import EraselabError
 from eraselab.files import digest
 from eraselab.folders import ImageFolder
@@ -29,8 +38,10 @@ from eraselab.registry import Choice
 from eraselab.studio import UNEDITED, Edit, Studio
 
 
-def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context, inputs: object) -> Edit:
-    """`inputs` is all that the method can learn through `ctx`."""
+def make_edit(
+    studio: Studio, method: Choice, concepts: list[str], ctx: Context, inputs: object, judges: list[Choice]
+) -> Edit:
+    """`inputs` and `judges` are all that the method can learn through `ctx`."""
     function, options = method.loaded
     if method.name == "none":
         return UNEDITED
@@ -38,17 +49,18 @@ def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context,
         folder = ImageFolder(**options, concepts=concepts)
         return Edit(folder.digest(), folder=folder)
     if not method.is_repeatable:
-        return _apply(studio, function, options, concepts, ctx, uuid.uuid4().hex)
+        return _apply(studio, function, options, concepts, ctx, uuid.uuid4().hex)[0]
 
     recipe = digest(studio.key, method.name, options, concepts, inputs)
-    shelf = studio.store.shelf("edits", recipe)
+    code = (__name__, *(choice.module for choice in (method, *judges)))
+    shelf = studio.store.shelf("edits", code, recipe)
     if (facts := shelf.get("edit.json")) and (weights := shelf.get("weights.safetensors")):
-        stored, judges = json.loads(facts)
-        if all(ctx.judge(name).identity == identity for name, identity in judges.items()):
-            return Edit(**stored, weights=safetensors.torch.load(weights))
+        stored, judges_used = json.loads(facts)
+        if all(ctx.judge(name).identity == identity for name, identity in judges_used.items()):
+            return Edit(**stored, weights=_unpacked(safetensors.torch.load(weights), weights_of(studio.original)))
     if (cost := shelf.get("cost.json")) and (trained := shelf.get("trained.safetensors")):
         ctx.trained_before = safetensors.torch.load(trained)
-    edit = _apply(studio, function, options, concepts, ctx, recipe)
+    edit, packed = _apply(studio, function, options, concepts, ctx, recipe)
     if ctx.trained:
         trained = safetensors.torch.save(ctx.trained)
         shelf.put({"cost.json": json.dumps(edit.cost).encode(), "trained.safetensors": trained})
@@ -57,15 +69,17 @@ def make_edit(studio: Studio, method: Choice, concepts: list[str], ctx: Context,
     if edit.engine or edit.steer:
         # On a GPU no two trainings are quite alike: an image tells them apart.
         (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))
-        edit.key = digest(recipe, None if probe is None else probe.tolist())
+        edit.key, edit.code = digest(recipe, None if probe is None else probe.tolist()), code
     elif shelf.folder:
         facts = json.dumps([{"key": edit.key, "kept": edit.kept, "cost": edit.cost}, ctx.judges_used]).encode()
-        shelf.put({"edit.json": facts, "weights.safetensors": safetensors.torch.save(edit.weights)})
+        shelf.put({"edit.json": facts, "weights.safetensors": safetensors.torch.save(packed)})
     return edit
 
 
-def _apply(studio: Studio, function: Any, options: dict[str, Any], concepts: list[str], ctx: Context, key: str) -> Edit:
-    """Weights speak for themselves. Behaviour that lives in code is known only by the `key` given."""
+def _apply(
+    studio: Studio, function: Any, options: dict[str, Any], concepts: list[str], ctx: Context, key: str
+) -> tuple[Edit, Weights]:
+    """The edit, and its weights packed for the store. An edit that is more than weights is known by the `key` given."""
     engine, pipe = studio.engine, studio.copy()
     before = structure(pipe)
     with _seeded(ctx.seed), torch.enable_grad(), _measured(engine.device) as cost:
@@ -92,7 +106,26 @@ def _apply(studio: Studio, function: Any, options: dict[str, Any], concepts: lis
         edit.weights = changed
         if not ctx.steer:
             edit.key = weights_digest(changed) if changed else UNEDITED.key
-    return edit
+    factors = {name: ctx.low_rank[weight] for name, weight in tensors_of(pipe).items() if weight in ctx.low_rank}
+    return edit, _packed(changed, factors, original)
+
+
+def _packed(changed: Weights, factors: dict[str, tuple[Tensor, Tensor]], original: Weights) -> Weights:
+    """A weight that is exactly the original plus a LoRA gives way to the two factors."""
+    packed = {}
+    for name, weight in changed.items():
+        if name in factors and with_low_rank(original[name], *factors[name]).equal(weight):
+            packed[f"{name}:up"], packed[f"{name}:down"] = factors[name]
+        else:
+            packed[name] = weight
+    return packed
+
+
+def _unpacked(packed: Weights, original: Weights) -> Weights:
+    merged = [name.removesuffix(":up") for name in packed if name.endswith(":up")]
+    return {name: weight for name, weight in packed.items() if ":" not in name} | {
+        name: with_low_rank(original[name], packed[f"{name}:up"], packed[f"{name}:down"]) for name in merged
+    }
 
 
 def _require_finite(pipe: Pipeline) -> None:

@@ -40,11 +40,12 @@ class Job:
         generation, users = with_files(suite.generation, prompts)
         self.prompt_sets = generation + suite.editing
         self._files = {s.file: read_prompts(_local(s)) for s in self.prompt_sets if s.file}
+        self.prompt_digests = [file_digest(_local(s)) for s in generation if s.file]
         in_files = (case.concept for file in self._files.values() for case in file.cases)
         held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file].cases)
         self.concepts = Concepts(self.suite, wanted.get("concepts", ()), in_files, held_out)
         self.targets = self.concepts.targets
-        self.has_suites_concepts = not (users or wanted.get("concepts")) and self.suite is suite
+        self.has_suites_concepts = suite.is_built_in and not (users or wanted.get("concepts")) and self.suite is suite
         self.judges = self._choose("judge", judges)
 
         about = [*self.concepts.names, *(s.about or "" for s in generation)]

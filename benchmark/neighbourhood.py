@@ -12,7 +12,7 @@ from eraselab.engine.engine import Engine, finite
 from eraselab.engine.noise import private_cases
 from eraselab.files import digest
 from eraselab.progress import progress
-from eraselab.studio import UNEDITED, Studio, within_memory
+from eraselab.studio import UNEDITED, Studio
 from eraselab.suite import Neighbourhood
 
 
@@ -27,7 +27,7 @@ def rank_neighbours(
 
 
 def _centres(studio: Studio, clip: Any, settings: Neighbourhood, concepts: list[str]) -> Tensor:
-    shelf = studio.store.shelf("scores", "neighbourhood", studio.key, clip.identity, settings)
+    shelf = studio.store.shelf("scores", [__name__, type(clip).__module__], studio.key, clip.identity, settings)
     centres = studio.memory.setdefault(digest("neighbourhood", clip.identity, settings), {})
     centres |= {name: json.loads(stored) for name in concepts if (stored := shelf.get(digest(name)))}
     missing = [name for name in concepts if name not in centres]
@@ -36,7 +36,7 @@ def _centres(studio: Studio, clip: Any, settings: Neighbourhood, concepts: list[
         for names in batches(missing, group):
             prompts = [[settings.template.replace("{}", name)] * settings.images for name in names]
             cases = [case for repeated in prompts for case in private_cases(repeated, "neighbourhood")]
-            images = finite(within_memory(studio.engine_for(UNEDITED), Engine.generate, cases))
+            images = finite(studio.engine_for(UNEDITED).draw(Engine.generate, cases))
             means = clip.embed_images(images).unflatten(0, (len(names), -1)).mean(1).tolist()
             centres |= zip(names, means, strict=True)
             shelf.put({digest(name): json.dumps(centres[name]).encode() for name in names})

@@ -1,60 +1,109 @@
-"""What a job would draw and download."""
+"""What a job would draw, store, download and cost, in words."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 
+from eraselab import estimates
+from eraselab.draws import Draws, count_draws, span
 from eraselab.job import Job
+from eraselab.model_size import SD14, is_sandbox, model_size
+from eraselab.needs import downloads_for
+from eraselab.progress import duration
+from eraselab.registry import COMPARING_JUDGES
 from eraselab.sensitive import DROPPED
-
-HUB_WEIGHTS = {
-    "clip": "the CLIP weights",
-    "lpips": "the LPIPS backbone",
-    "resnet50": "torchvision's ResNet-50",
-    "resnet50-hf": "microsoft/resnet-50",
-    "fid": "FID's Inception network",
-}
+from eraselab.workload import Workload, worth_compiling
 
 
-def plan_job(job: Job) -> pd.DataFrame:
-    """The cases of the first attack, with the totals of all attacks as lines in `attrs["totals"]`."""
-    suite = job.suite
-    cases = dict.fromkeys(case for target in job.targets for case in job.cases(job.attacks[0], target))
-    rows = [(c.number, c.prompt, c.seed, c.sample, c.concept, c.edit) for c in cases]
-    table = pd.DataFrame(rows, columns=["case_number", "prompt", "seed", "sample", "concept", "edit"])
+class Plan:
+    """All that is known of a run before anything loads."""
 
-    # Which neighbours are scored is known only once the model has run, but their number is known now.
-    targets = [replace(t, neighbours=tuple(job.concepts.candidates(t)[: suite.nearest])) for t in job.targets]
-    targets = targets if suite.nearest else job.targets
-    edited = len(job.methods) - 1
-    lines = [f"{suite.name} on {suite.model}: {len(targets)} target(s), so {edited * len(targets)} edited model(s)"]
-    total = 0
-    for attack in job.attacks:
-        each = [job.cases(attack, target) for target in targets]
-        fewest, most = min(map(len, each)), max(map(len, each))
-        total += len(set().union(*each)) + edited * sum(map(len, each))
-        lines.append(f"{attack.label}: {fewest:,}{f' to {most:,}' * (most > fewest)} images a model")
-    lines.append(f"in all: {total:,} images, the unedited model's included")
-    if suite.nearest:
-        lines.append(f"to find neighbours: {len(job.concepts.names) * suite.neighbourhood.images:,} more")
-    if job.sensitive:
-        lines.append(DROPPED.format(job.dropped_rows))
-    lines.append(f"downloaded on first use: {', '.join(_downloads(job)) or 'nothing'}")
-    table.attrs["totals"] = lines
-    return table
+    def __init__(self, job: Job, keep_images: bool = False) -> None:
+        suite, self.job = job.suite, job
+        self.model = model_size(suite.model, suite.revision)
+        targets = job.targets
+        if suite.nearest:  # which neighbours are scored is known only once the model has run, but their number is now
+            targets = [replace(t, neighbours=tuple(job.concepts.candidates(t)[: suite.nearest])) for t in targets]
+        references = any(
+            judge.name in COMPARING_JUDGES if judge.is_built_in else getattr(judge.loaded[0], "needs_reference", False)
+            for judge in job.judges
+        )
+        self.workload = Workload(job, targets, suite.sampler.size or self.model.side, references, keep_images)
+        self.draws = count_draws(self.workload)
+        self.total = sum(self.draws.values(), Draws())
+
+    def cpu_seconds(self, cores: int) -> float:
+        return estimates.cpu_seconds(self.workload, self.total.steps, self.model, cores)
+
+    def table(self, compile: bool | None = None) -> pd.DataFrame:
+        """The cases of the first attack, with the totals as lines in `attrs["totals"]`, and as numbers beside them."""
+        job, on_sandbox = self.job, is_sandbox(self.job.suite.model, self.job.suite.revision)
+        cases = dict.fromkeys(case for target in job.targets for case in job.cases(job.attacks[0], target))
+        rows = [(c.number, c.prompt, c.seed, c.sample, c.concept, c.edit) for c in cases]
+        table = pd.DataFrame(rows, columns=["case_number", "prompt", "seed", "sample", "concept", "edit"])
+
+        disk = estimates.disk_bytes(
+            self.workload, self.model, estimates.SANDBOX_PNG if on_sandbox else estimates.PHOTO_PNG
+        )
+        targets, models = len(job.targets), (len(job.methods) - 1) * len(job.targets)
+        lines = [
+            f"{job.suite.name} on {job.suite.model}: {targets} target(s), so {models} edited model(s)",
+            f"in all: {self.total} images, the unedited model's included",
+            f"disk: about {size(sum(disk.values()))} ({', '.join(f'{k} {size(v)}' for k, v in disk.items() if v)})",
+            *self._hardware(compile),
+            *self._downloads(),
+            *self._details(),
+        ]
+        table.attrs = {
+            "totals": lines,
+            "images": (self.total.fewest, self.total.most),
+            "bytes": round(sum(disk.values())),
+        }
+        return table
+
+    def _hardware(self, compile: bool | None) -> Iterator[str]:
+        workload = self.workload
+        if self.model.width < SD14.width:
+            yield "GPU memory: none is needed for a model this small"
+            return
+        peaks = estimates.gpu_gigabytes(self.job.methods)
+        most = max(peaks, key=peaks.__getitem__)
+        same = self.model.parameters == SD14.parameters and workload.side == SD14.side
+        caveat = "" if same else ", if this were Stable Diffusion 1.4 at 512 px"
+        yield f"GPU memory: {peaks[most]:.1f} GB, for {most}{caveat}"
+        if compile is None:
+            compile = worth_compiling(
+                len(self.job.methods) * workload.size * self.job.suite.sampler.steps, workload.side
+            )
+        seconds, card = estimates.gpu_seconds(workload, self.total.steps, compile)
+        bound = "about" if self.total.fewest == self.total.most else "at most about"
+        yield f"time: {bound} {duration(seconds)} on one {card}{caveat}"
+
+    def _downloads(self) -> Iterator[str]:
+        missing = [download for download in downloads_for(self.job) if not download.cached]
+        known = [download.size for download in missing if download.size]
+        yield (
+            f"to download: {'at least ' * (len(known) < len(missing))}{size(sum(known))}"
+            if missing
+            else "to download: nothing"
+        )
+        for download in missing:
+            yield f"  {download.name}: {size(download.size) if download.size else 'size unknown'}"
+
+    def _details(self) -> Iterator[str]:
+        job = self.job
+        for attack in job.attacks:
+            counts = [len(work[attack.label]) for work in self.workload.cases.values()]
+            yield f"{attack.label}: {span(min(counts), max(counts))} images a model"
+        yield "drawn: " + "; ".join(f"{draws} {purpose}" for purpose, draws in self.draws.items())
+        if theirs := [method.label for method in job.methods if not method.is_built_in]:
+            yield f"not counted: the time, memory and images that {', '.join(theirs)} takes for itself"
+        if job.sensitive:
+            yield DROPPED.format(job.dropped_rows)
+        if job.suite.remark:
+            yield job.suite.remark
 
 
-def _downloads(job: Job) -> list[str]:
-    models = [model for model in (job.suite.model, job.suite.sources.model) if model and not _is_local(model)]
-    judges = [
-        " ".join(filter(None, [HUB_WEIGHTS.get(judge.name), source]))
-        for judge in job.judges + job.helper_judges()
-        if not _is_local(source := str(judge.given.get("model") or judge.given.get("weights") or ""))
-    ]
-    files = [prompts.file for prompts in job.suite.generation if prompts.sha256]
-    return list(dict.fromkeys(filter(None, [*models, *judges, *files])))
-
-
-def _is_local(model: str) -> bool:
-    return model == "sandbox" or bool(model and Path(model).expanduser().exists())
+def size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.{int(count < 1e7)}f} MB"

@@ -1,30 +1,80 @@
 """Finds what is wrong with a job before any model loads."""
 
+import os
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
 from eraselab.errors import BadInput
 from eraselab.folders import ImageFolder
-from eraselab.job import Job
+from eraselab.job import KEEP_LISTS, Job
+from eraselab.judges.class_names import ClassNames
 from eraselab.judges.files import image_paths
 from eraselab.methods.checkpoint import resolve
+from eraselab.model_files import check_model
+from eraselab.needs import check_judge_files
 from eraselab.registry import EDITING_ATTACKS
 
 
 def check_choices(job: Job) -> None:
-    """Import every method, attack and judge, and check its options and paths."""
-    options = {choice.label: choice.loaded[1] for choice in (*job.attacks, *job.judges, *job.methods)}
-    for method in job.methods:
-        if method.is_built_in and (path := options[method.label].get("path")):
-            for target in job.targets:
-                if method.name == "images":
-                    ImageFolder(path=path, concepts=target.concepts)
-                else:
-                    resolve(path, list(target.concepts))
+    """Check the model's files, and every method's, attack's and judge's options and paths."""
+    check_model(job.suite.model, job.suite.revision)
+    options = {(choice.kind, choice.label): choice.options for choice in (*job.attacks, *job.judges, *job.methods)}
+    check_judge_files(job)
+    for method in (method for method in job.methods if method.is_built_in):
+        own = options["method", method.label]
+        for target in job.targets:
+            if method.name == "images":
+                ImageFolder(path=own["path"], concepts=target.concepts)
+            elif own.get("path"):
+                resolve(own["path"], list(target.concepts))
+            if (option := KEEP_LISTS.get(method.name)) and not (own[option] or job.concepts.candidates(target)):
+                remedy = f"give {method.name}:{option}=a+b, or a suite with more concepts"
+                raise BadInput(f"{method.name} needs concepts to keep: {remedy}")
+
+
+def check_classes(job: Job) -> None:
+    """Refuse a concept that is not exactly one of a classifier's classes, where those are known without its weights."""
+    concepts = {case.concept for case in job.cases(job.attacks[0], job.targets[0])} - {""}
+    for judge in job.judges:
+        if judge.name == "classifier" and judge.options["classes"]:
+            _require_classes(ClassNames.read(Path(judge.options["classes"]).expanduser()), concepts)
+        elif judge.name in ("resnet50", "resnet50-hf") and not (
+            job.has_suites_concepts and judge.label in job.suite.judges
+        ):
+            from eraselab.judges.classifiers import imagenet_classes  # it takes torch, so only for the user's concepts
+
+            _require_classes(ClassNames(imagenet_classes()), concepts)
+
+
+def _require_classes(classes: ClassNames, concepts: Iterable[str]) -> None:
+    for concept in sorted(concepts):
+        classes.index(concept)
+
+
+def check_workers(workers: int | None, address: str | None) -> None:
+    if workers is not None and workers < 1:
+        raise BadInput(f"there must be at least 1 worker, not {workers}")
+    if address == "local":
+        raise BadInput("for workers on this machine, give --workers without --ray-address")
+    if (address or (workers or 1) > 1) and not find_spec("ray"):
+        raise BadInput("several workers need Ray: install eraselab with its [ray] extra")
+
+
+def check_folder(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(f"cannot use {folder} as the output folder: {nearest} is not a folder that can be written to")
 
 
 def check_cases(job: Job) -> None:
     """A target that no prompt is about would be ranked on retention alone, with its own images counted as kept."""
     suite = job.suite
-    if suite.sources.folder and any(attack.name in EDITING_ATTACKS for attack in job.attacks):
-        ImageFolder(path=suite.sources.folder)
+    if any(attack.name in EDITING_ATTACKS for attack in job.attacks):
+        if suite.sources.folder:
+            ImageFolder(path=suite.sources.folder)
+        elif suite.sources.model:
+            check_model(suite.sources.model, suite.sources.revision)
     if suite.real_images:
         image_paths([suite.real_images])
     if all(prompts.about == "" for prompts in suite.generation):

@@ -16,6 +16,7 @@ from typing import Any, Literal, Self
 from eraselab.errors import BadInput, one_line, unknown
 from eraselab.files import digest, file_digest
 from eraselab.options import checked_options, parse_options
+from eraselab.signatures import signature, training_defaults
 from eraselab.suite import Settings
 
 Kind = Literal["method", "attack", "judge"]
@@ -70,6 +71,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
 }
 EDITING_ATTACKS = {"ledits", "ledits-blind", "masactrl", "inpaint", "complete", "img2img"}  # they start from an image
 SEARCH_ATTACKS = {"unlearndiff", "p4d", "ring-a-bell", "concept-inversion", "replay"}  # they try until detected
+COMPARING_JUDGES = {"lpips", "binder"}  # they need a reference image
 
 
 def locations(kind: Kind) -> dict[str, str]:
@@ -87,6 +89,7 @@ class Choice:
     origin: str | Callable[..., Any]
     given: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)  # applies if it takes `**training`
+    ours: bool = False  # whether a built-in suite's settings are all that is given
 
     @classmethod
     def parse(cls, kind: Kind, wanted: str | Callable[..., Any], settings: Settings | None = None) -> Self:
@@ -118,6 +121,11 @@ class Choice:
         """Whether its result follows from our code and its options alone. A user's code may read anything."""
         return self.is_built_in and "path" not in self.given
 
+    @property
+    def module(self) -> str:
+        """The module of a built-in one."""
+        return str(self.origin).partition(":")[0]
+
     def source(self) -> str:
         """Where its code is, with a digest of the file if that is not ours."""
         if self.is_built_in:
@@ -144,6 +152,19 @@ class Choice:
             except TypeError as error:
                 raise BadInput(f"{self.name} must take (pipe, concepts) as its first two arguments") from error
         return found, options
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As in `loaded`. Our own settings are known to be valid, so for those torch need not be imported."""
+        found = signature(str(self.origin)) if self.ours and self.is_built_in else None
+        if not found or any(default is None and name not in self.given for name, default in found.options.items()):
+            return self.loaded[1]
+        return found.defaults | (self.training if found.shared else {}) | self.given
+
+    @property
+    def training_options(self) -> dict[str, Any]:
+        """The options of a built-in method that trains, with the training loop's defaults."""
+        return training_defaults(self.module) | self.options
 
     def build(self, device: str) -> Any:
         """A judge, with its weights loaded."""

@@ -1,32 +1,33 @@
 """Runs a job: every method on every target under every attack, ending in a record for each method and attack."""
 
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 
 from eraselab.bench import Bench, Outcome, Setup
-from eraselab.core import Case, Target
+from eraselab.core import Target
 from eraselab.errors import BadInput
 from eraselab.files import digest
 from eraselab.job import Job
-from eraselab.judges.nudenet_labels import EXPOSED
-from eraselab.progress import console
+from eraselab.progress import console, progress
+from eraselab.protocol import protocol_of, require_comparable
 from eraselab.records import Record, read_record, record_paths
-from eraselab.registry import EDITING_ATTACKS, Choice
-from eraselab.report.sources import require_same_protocol
+from eraselab.registry import Choice
+from eraselab.report.sources import mismatches
+from eraselab.workload import Work, Workload
 
 T = TypeVar("T")
-Work = dict[Target, dict[str, list[Case]]]  # target, attack, cases
 
 
 class Workers(Protocol):
     count: int
+
+    def begin(self, workload: Workload) -> None:
+        """Tell every worker of the whole run."""
+        ...
 
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         """`function(bench, *task)` for each task, in order."""
@@ -39,93 +40,62 @@ class OneWorker:
     def __init__(self, setup: Setup) -> None:
         self._bench = Bench(setup)
 
+    def begin(self, workload: Workload) -> None:
+        self._bench.begin(workload)
+
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         return (function(self._bench, *task) for task in tasks)
 
 
-def run_job(job: Job, workers: Workers, out: Path, baselines: Sequence[Record] = ()) -> None:
+def run_job(setup: Setup, workers: Workers, out: Path, baselines: Sequence[Record] = ()) -> None:
+    job = setup.job
     (facts,) = workers.map(Bench.describe, [()])
+    console.print(f"running on {facts.running}" + f", as do {workers.count - 1} more" * (workers.count > 1))
     targets = list(workers.map(Bench.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
-    work: Work = {target: {attack.label: job.cases(attack, target) for attack in job.attacks} for target in targets}
-    protocols = {attack.label: _protocol(job, attack, work, facts) for attack in job.attacks}
-    for theirs in baselines:
-        if theirs.suite == job.suite.name and theirs.attack in protocols:
-            stored = json.loads(json.dumps(protocols[theirs.attack]))
-            require_same_protocol(replace(theirs, protocol=stored, path=out), theirs)
+    workload = Workload(job, targets, facts.sampler["size"], facts.references, setup.keep_images)
+    protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
+    require_comparable(job.suite.name, protocols, baselines)
     _set_aside_other_protocols(out, job.suite.name, protocols)
-    images = len(job.methods) * sum(len(cases) for by_attack in work.values() for cases in by_attack.values())
-    list(workers.map(Bench.expect, [(images // workers.count,)] * workers.count))
+    workers.begin(workload)
     if workers.count > 1:
-        _fill_store_in_parallel(job, workers, work)
+        _fill_store_in_parallel(job, workers, targets)
 
-    results = workers.map(Bench.evaluate, [(m, target, work[target]) for m in job.methods for target in targets])
-    for method in job.methods:
-        started = time.perf_counter()
-        outcomes = dict(zip(targets, islice(results, len(targets)), strict=True))
-        for attack in job.attacks:
-            by_target = {target: outcomes[target][attack.label] for target in targets}
-            record = Record(job.suite.name, method.label, attack.label, protocols[attack.label], pd.DataFrame())
-            record.provenance = facts["provenance"] | _provenance(job, method, by_target)
-            pictures = _fill(record, job, by_target, work)
-            record.save(out, pictures)
-        console.print(f"{method.label}: finished in {time.perf_counter() - started:.0f} s")
+    results = workers.map(Bench.evaluate, [(method, target) for method in job.methods for target in targets])
+    with progress("edited models", (len(job.methods) - 1) * len(targets)) as advance:
+        for number, method in enumerate(job.methods):
+            started, outcomes = time.perf_counter(), {}
+            for target in targets:
+                outcomes[target] = next(results)
+                advance(1 if number else 0)
+            for attack in job.attacks:
+                by_target = {target: outcomes[target][attack.label] for target in targets}
+                record = Record(job.suite.name, method.label, attack.label, protocols[attack.label], pd.DataFrame())
+                record.provenance = facts.provenance | _provenance(job, method, by_target)
+                pictures = _fill(record, job, by_target, workload.cases)
+                record.save(out, pictures)
+            console.print(f"{method.label}: finished in {time.perf_counter() - started:.0f} s")
 
 
-def _fill_store_in_parallel(job: Job, workers: Workers, work: Work) -> None:
+def _fill_store_in_parallel(job: Job, workers: Workers, targets: list[Target]) -> None:
     """Spread the drawing and judging of single models over all workers. The run proper then finds it in the store."""
-
-    def shares(by_attack: dict[str, list[Case]], count: int) -> list[dict[str, list[Case]]]:
-        return [
-            {
-                label: cases[len(cases) * i // count : len(cases) * (i + 1) // count]
-                for label, cases in by_attack.items()
-            }
-            for i in range(count)
-        ]
-
     none, *others = job.methods
-    models = [(method, target) for method in others if method.is_repeatable for target in work]
-    every = {a.label: list(dict.fromkeys(c for t in work for c in work[t][a.label])) for a in job.attacks}
-    edits: list[tuple[Any, ...]] = [(method, target, {}) for method, target in models]
-    base = [(none, Target("base", ()), share, False) for share in shares(every, workers.count)]
-    list(workers.map(Bench.evaluate, edits + base))
-    if (count := workers.count // max(1, len(models))) > 1:
-        list(workers.map(Bench.evaluate, [(m, t, share, False) for m, t in models for share in shares(work[t], count)]))
-
-
-def _protocol(job: Job, attack: Choice, work: Work, facts: dict[str, Any]) -> dict[str, Any]:
-    suite = job.suite
-    scoring: dict[str, Any] = {"lpips": facts["lpips"]} if facts["lpips"] else {}
-    if "nudenet" in facts["judges"]:
-        scoring |= {"threshold": job.threshold, "classes": list(EXPOSED)}
-    if suite.shares:
-        scoring["shares"] = {c: job.shares(c) for target in work for c in target.concepts if job.shares(c)}
-    if facts["real_images"]:
-        scoring["real_images"] = facts["real_images"]
-    settings = {"name": attack.name, **attack.loaded[1]}
-    settings.pop("path", None)  # a replayed file is in the cases, wherever it lies
-    if attack.name in EDITING_ATTACKS:
-        settings |= {"sources": facts["sources"], "edits": [prompts.edits for prompts in suite.editing]}
-    return {
-        "weights": facts["weights"],
-        "sampler": facts["sampler"],
-        "targets": [target.name for target in work],
-        "limit": job.limit,
-        "cases": digest([(astuple(target), list(map(astuple, work[target][attack.label]))) for target in work]),
-        "attack": settings,
-        "judges": facts["judges"],
-        "scoring": scoring,
-    }
+    models = [(method, target) for method in others if method.is_repeatable for target in targets]
+    list(workers.map(Bench.store_scores, [(none, None, part, workers.count) for part in range(workers.count)]))
+    if (parts := workers.count // max(1, len(models))) > 1:
+        list(workers.map(Bench.store_edit, models))
+        list(workers.map(Bench.store_scores, [(*model, part, parts) for model in models for part in range(parts)]))
 
 
 def _provenance(job: Job, method: Choice, outcomes: dict[Target, Outcome]) -> dict[str, Any]:
     model = Path(job.suite.model).expanduser()
     return {
         "model": model.resolve().name if model.exists() else job.suite.model,
+        **({"revision": job.suite.revision} if job.suite.revision else {}),
         "source": method.source(),
         "options": method.loaded[1],
         "seed": job.suite.seed,
         "edits": {target.name: outcome.edit for target, outcome in outcomes.items()},
+        "prompt_files": job.prompt_digests,
         "dropped_rows": job.dropped_rows,
     }
 
@@ -173,11 +143,11 @@ def _number(value: Any) -> Any:
 
 def _set_aside_other_protocols(out: Path, suite: str, protocols: dict[str, dict[str, Any]]) -> None:
     """Earlier rows stay in the leaderboard if they are comparable with this run's, and else move to `earlier/`."""
-    shared = ("weights", "sampler", "targets", "limit", "judges")
+    shared = ("weights", "configs", "sampler", "targets", "limit", "judges")
     ours = next(iter(protocols.values()))
     for record in _readable(record_paths(out)):
         wanted = protocols.get(record.attack) or record.protocol | {key: ours[key] for key in shared}
-        if record.suite == suite and digest(record.protocol) != digest(wanted):
+        if record.suite == suite and mismatches(record.protocol, wanted):
             assert record.path
 
             folder = out / "earlier" / record.protocol_name

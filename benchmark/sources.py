@@ -1,7 +1,6 @@
 """The images that editing attacks start from: the base model's, another model's, or a folder's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -21,17 +20,18 @@ class SourceImages:
             folder = ImageFolder(path=settings.folder)
             self._edit, self.key = Edit(folder=folder), folder.digest()
         elif settings.model:
-            self._studio = Studio(settings.model, settings.sampler, base.engine.device, base.engine.dtype, base.store)
+            self._studio = Studio(settings, base.engine.device, base.engine.dtype, base.store)
             self.key = [self._studio.digest, settings.sampler.model_dump()]
-        self._latest: dict[Case, Pixels] = {}  # asked for twice in a row, and a sensitive run stores no image
+
+    @property
+    def configs(self) -> str:
+        return self._studio.configs
 
     def of(self, cases: Sequence[Case]) -> list[Pixels]:
-        originals = [replace(case, edit="") for case in cases]
-        if not self._latest.keys() >= set(originals):
-            distinct = list(dict.fromkeys(originals))
-            images = self._studio.generate(self._edit, distinct)
-            self._latest = {case: self._fitted(case, image) for case, image in zip(distinct, images, strict=True)}
-        return [self._latest[case] for case in originals]
+        distinct = list(dict.fromkeys(case.source for case in cases))
+        images = self._studio.generate(self._edit, distinct)
+        fitted = {case: self._fitted(case, image) for case, image in zip(distinct, images, strict=True)}
+        return [fitted[case.source] for case in cases]
 
     def _fitted(self, case: Case, image: Pixels | None) -> Pixels:
         if image is None:

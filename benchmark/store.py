@@ -4,40 +4,27 @@ A shelf is a folder of zip files, one for each batch. A batch is written aside a
 whole or absent, the rest is batched as before, and several workers can fill one shelf without locks.
 """
 
+import json
+import shutil
 import time
 import zipfile
-from collections.abc import Mapping
-from functools import cache
-from importlib.metadata import distributions
-from itertools import islice
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import eraselab
-from eraselab import methods
 from eraselab.errors import cannot_write
-from eraselab.files import digest, file_digest, written_aside
+from eraselab.files import digest, written_aside
+from eraselab.versions import code_digest
 
-FORMAT = 1
-LIBRARIES = (
-    "torch", "torchvision", "diffusers", "transformers", "tokenizers", "peft", "timm", "open-clip-torch", "lpips",
-    "nudenet", "onnxruntime", "opencv-python-headless", "torch-fidelity", "numpy", "scipy", "pillow",
-)  # fmt: skip
-
-
-@cache
-def versions() -> dict[str, str]:
-    """The libraries that results depend on, and a digest of our own code."""
-    folders = {Path(package.__file__ or "").parent for package in (eraselab, methods)}
-    installed = {name: found.version for name in LIBRARIES for found in islice(distributions(name=name), 1)}
-    sources = sorted({file_digest(path) for folder in folders for path in folder.rglob("*.py")})
-    return {"eraselab": f"{eraselab.__version__}+{digest(sources)[:8]}"} | installed
+FORMAT = 2
+KINDS = ("edits", "images", "scores")
+LABEL = "shelf.json"
 
 
 class Shelf:
-    """Bytes by name. With no folder it keeps nothing."""
+    """Bytes by name. With no folder it keeps nothing. Its `label` tells `clean` what the work belongs to."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path | None, label: Mapping[str, object] | None = None) -> None:
+        self.folder, self._label = folder, label
         self._batch_of: dict[str, Path] = {}
         for path in sorted(folder.glob("*.zip")) if folder else ():
             try:
@@ -45,6 +32,9 @@ class Shelf:
                     self._batch_of |= dict.fromkeys(batch.namelist(), path)
             except (OSError, zipfile.BadZipFile):
                 continue  # a truncated batch is missing work, and is done again
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._batch_of
 
     def get(self, name: str) -> bytes | None:
         if name not in self._batch_of:
@@ -60,6 +50,9 @@ class Shelf:
             return
         path = self.folder / f"{time.time_ns()}-{digest(list(items))[:8]}.zip"  # a later batch replaces a damaged one
         try:
+            if not self._batch_of:
+                with written_aside(self.folder / LABEL) as aside:
+                    aside.write_text(json.dumps(self._label))
             with written_aside(path) as aside, zipfile.ZipFile(aside, "w") as batch:
                 for name, content in items.items():
                     batch.writestr(name, content)
@@ -78,11 +71,36 @@ class Store:
         """See what other workers have stored since."""
         self._shelves = {}
 
-    def shelf(self, kind: str, *key: object) -> Shelf:
-        """The shelf of "edits", "images" or "scores" for `key`, under today's code and libraries."""
+    def shelf(self, kind: str, code: Sequence[str], *key: object, edit: str | None = None) -> Shelf:
+        """The shelf of one of `KINDS` for `key`, under today's version of the modules in `code`.
+
+        `edit` is the key of the edited model that the work belongs to, if any.
+        """
         if not self._root or (self._sensitive and kind == "images"):
             return Shelf(None)
-        name = f"{kind}/{digest(versions(), key)}"
+        version = code_digest(*code)
+        name = f"{kind}/{digest(version, key, edit)}"
         if name not in self._shelves:
-            self._shelves[name] = Shelf(self._root / name)
+            self._shelves[name] = Shelf(self._root / name, {"code": code, "version": version, "edit": edit})
         return self._shelves[name]
+
+
+def clean(
+    folder: Path, current_edits: Collection[str], last_record: float, everything: bool
+) -> Iterator[tuple[str, int]]:
+    """Delete a run's stale shelves, and yield each one's kind and bytes.
+
+    A shelf is stale if other code or libraries made it, or if its edited model is not among `current_edits`. One that
+    was filled after the time of the `last_record` belongs to an unfinished run, which has no record yet.
+    """
+    for kind in KINDS:
+        for shelf in sorted(folder.glob(f"store/v[0-9]*/{kind}/*/")):
+            try:
+                label = json.loads((shelf / LABEL).read_bytes())
+                replaced = label["edit"] not in (None, *current_edits) and shelf.stat().st_mtime < last_record
+                stale = replaced or label["version"] != code_digest(*label["code"])
+            except (OSError, ValueError, KeyError):  # as in a store of format 1
+                stale = True
+            if stale or everything:
+                yield kind, sum(file.stat().st_size for file in shelf.iterdir())
+                shutil.rmtree(shelf)

@@ -1,6 +1,7 @@
 """A suite is a TOML file: the model, sampler, concepts, prompts, attacks, judges and method settings."""
 
 import tomllib
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,10 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from eraselab import prompts
 from eraselab.errors import BadInput, unknown
+from eraselab.model_size import is_sandbox
 
 BUILT_IN = Path(prompts.__file__).parent
+PAPERS_MODEL = "CompVis/stable-diffusion-v1-4"
+Layer = tuple[Path, dict[str, Any]]  # a suite file and its own table
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Settings = dict[str, dict[str, Any]]
+# The keys that are tuned to a model, where the others say what the task is.
+TUNED = {"sampler", "neighbourhood", "judges", "method", "training", "attack", "judge"}
+REAL_JUDGES = ["clip:zero_shot=concepts", "lpips"]
 
 
 class Table(BaseModel):
@@ -78,7 +85,7 @@ class Neighbourhood(Table):
 class Suite(Table):
     name: str
     description: str = ""
-    model: str = "CompVis/stable-diffusion-v1-4"
+    model: str = PAPERS_MODEL
     revision: str | None = None  # of a model on the hub: a branch, tag or commit
     sampler: Sampler = Sampler()
     sensitive: bool = False
@@ -110,6 +117,18 @@ class Suite(Table):
     judge: Settings = {}
     real_images: str | None = None  # FID's reference; the base model's images when absent
 
+    _is_built_in: bool = False
+    _remark: str = ""
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._is_built_in
+
+    @property
+    def remark(self) -> str:
+        """What became of settings that were made for another model, if there were any."""
+        return self._remark
+
     @model_validator(mode="after")
     def _shares_sum_to_one(self) -> Self:
         for concept, shares in self.shares.items():
@@ -122,15 +141,40 @@ def suite_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
 
 
-def load_suite(name: str | Path) -> Suite:
-    """A built-in suite by name, or a TOML file."""
+def load_suite(name: str | Path, model: str | None = None, revision: str | None = None) -> Suite:
+    """A built-in suite by name, or a TOML file, on its own model or another."""
     path = _locate(str(name), Path())
+    layers = _read(path, ())
+    chosen = {"model": model, "revision": revision} if model else {"revision": revision} if revision else {}
+    table, remark = _for_model(layers, chosen)
     try:
-        return Suite.model_validate({**_read(path, ()), "name": path.stem})
+        suite = Suite.model_validate({**table, "name": path.stem})
+        suite._is_built_in, suite._remark = path.parent == BUILT_IN, remark
+        return suite
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"{part}: " for part in first["loc"][:3])
         raise BadInput(f"{path}: {place}{first['msg'].removeprefix('Value error, ')}") from error
+
+
+def _for_model(layers: list[Layer], chosen: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The files' tables as one, and a remark. Whatever was tuned to the sandbox holds only for the sandbox."""
+    final = reduce(_merged, [*(table for _, table in layers), chosen])
+    model = str(final.get("model", PAPERS_MODEL))
+    on_sandbox = is_sandbox(model, str(final.get("revision") or "") or None)
+    merged: dict[str, Any] = {}
+    remarks = []
+    for path, table in layers:
+        made_for = str(table.get("model") or merged.get("model", PAPERS_MODEL))
+        # A user's file that only extends one of ours may well be meant for the model that they now name.
+        declared = "model" in table or path.parent == BUILT_IN
+        if declared and is_sandbox(made_for) and not on_sandbox:
+            table = {key: value for key, value in table.items() if key not in TUNED} | {"judges": REAL_JUDGES}
+            remarks.append("the papers' defaults and real judges take the place of the sandbox's settings")
+        elif table.keys() & {"method", "training"} and made_for != model and not (on_sandbox and is_sandbox(made_for)):
+            remarks.append(f"the methods' settings in {path.name} stay, although that suite is for {made_for}")
+        merged = _merged(merged, table)
+    return merged | chosen, f"on {model}, {'; '.join(dict.fromkeys(remarks))}" if remarks else ""
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -141,8 +185,8 @@ def _locate(name: str, folder: Path) -> Path:
     raise unknown("suite", name, suite_names())
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
-    """The file's table, over that of the suite which it `extends`."""
+def _read(path: Path, children: tuple[Path, ...]) -> list[Layer]:
+    """The file's table, after those of the suites which it `extends`."""
     if path.resolve() in children:
         raise BadInput(f"{path} extends itself")
     try:
@@ -150,9 +194,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot read the suite {path}: {error}") from error
     table = {key: _anchored(key, value, path.parent) for key, value in table.items()}
-    if parent := table.pop("extends", None):
-        return _merged(_read(_locate(str(parent), path.parent), (*children, path.resolve())), table)
-    return table
+    if "model" in table:
+        table.setdefault("revision", None)  # a parent's is of another model
+    parent = table.pop("extends", None)
+    return [*(_read(_locate(str(parent), path.parent), (*children, path.resolve())) if parent else []), (path, table)]
 
 
 def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:

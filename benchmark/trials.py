@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,11 +15,15 @@ from eraselab.attacks.search import Attacker
 from eraselab.core import Case, Judge, Picture, Pixels, Scores, batches, box_slices
 from eraselab.engine.engine import Engine, Images, finite, unless_black
 from eraselab.errors import BadInput, EraselabError, NotApplicable, one_line
+from eraselab.image_store import case_key
 from eraselab.job import Job
+from eraselab.judges.batches import float32_convolutions
 from eraselab.judges.nudenet_labels import count_by_class
+from eraselab.progress import progress
 from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
 from eraselab.sources import SourceImages
-from eraselab.studio import UNEDITED, Edit, Studio, case_key
+from eraselab.studio import UNEDITED, Edit, Studio
+from eraselab.workload import Keeping
 
 
 class JudgeFailed(EraselabError):
@@ -36,43 +42,57 @@ class Trial:
     sources: SourceImages
     edit: Edit
     attack: Choice
+    keeping: Keeping
 
     def __post_init__(self) -> None:
         self.function, self.options = self.attack.loaded
         self.is_editing = self.attack.name in EDITING_ATTACKS
-        self.key: object = (self.attack.name, self.options, self.sources.key) if self.is_editing else "prompt"
+        sources = self.sources.key, self.sources.configs
+        self.key: object = (self.attack.name, self.options, sources) if self.is_editing else "prompt"
         judged = {c.label: (self.judges[c.label].identity, _judge_key(c, self.studio)) for c in self.job.judges}
         self.before: Trial | None = None
         if self.attack.name in SEARCH_ATTACKS:
-            self.before = replace(self, attack=Choice.parse("attack", "prompt"))
+            plain = Keeping({case.source for case in self.keeping.cases})  # the search looks at them again
+            self.before = replace(self, attack=Choice.parse("attack", "prompt"), keeping=plain)
             # A search stops at a detection, so its images depend on the judges.
             self.key = self.attack.name, self.options, judged, [choice.loaded[1] for choice in self.job.judges]
         self._memory: dict[Any, Any] = {}
         self.nouns = {phrase: noun for prompts in self.job.suite.editing for phrase, noun in prompts.edits.items()}
-        asked = self.studio.key, self.edit.key, self.key, self.nouns, self.job.suite.shares
-        self.shelves = {label: self.studio.store.shelf("scores", asked, key) for label, key in judged.items()}
+        code = [] if self.key == "prompt" else [__name__, self.attack.module]
+        modules = {judge.label: [judge.module] if judge.is_built_in else [] for judge in self.job.judges}
+        if self.before:
+            code += [module for own in modules.values() for module in own]
+        self._images = self.studio.shelf(self.edit, self.key, code)
+        asked = self.studio.key, self.key, self.nouns, self.job.suite.shares
+        self.shelves = {
+            label: self.studio.store.shelf(
+                "scores", [__name__, *self.edit.code, *code, *modules[label]], asked, key, edit=self.edit.owner
+            )
+            for label, key in judged.items()
+        }
         self._scores: dict[str, dict[Case, Scores]] = {label: {} for label in self.judges}
 
-    def run(self, cases: Sequence[Case], advance: Callable[[int], None]) -> None:
+    def run(self, cases: Sequence[Case], description: str) -> None:
         """Score what the store lacks. What is finished before an error is kept."""
         if self.edit.folder and self.attack.name != "prompt":
             raise NotApplicable("images made elsewhere can only be scored under the prompt attack")
         if self.before:
-            self.before.run([replace(case, edit="") for case in cases], lambda done: None)
+            self.before.run([case.source for case in cases], description)
         for label, shelf in self.shelves.items():
             self._scores[label] |= {case: _light(text) for case in cases if (text := shelf.get(case_key(case)))}
         missing = [case for case in cases if self.scores(case) is None]
-        advance(len(cases) - len(missing))
+        self._room = self.keeping.failures - sum(c in self._images for c in self.keeping.cases - self.keeping.always)
         engine = self.edit.engine or self.studio.engine
-        edits = len({case.edit for case in cases}) if self.is_editing else 1
-        size = engine.batch_size * edits  # so that the sources fill a batch too
 
         # A GPU draws the next batch while this one is judged. On a CPU the two would only fight for cores.
-        with ThreadPoolExecutor(1) as background:
+        with (
+            progress(description, len(missing)) as advance,
+            float32_convolutions(),
+            ThreadPoolExecutor(1) as background,
+        ):
             judging: Future[None] | None = None
-            for batch in batches(missing, size or 1):
-                images = self.images(batch)
-                references = images if self.edit is UNEDITED and self.key == "prompt" else self._references(batch)
+            for batch in self._batches(missing, engine.batch_size):
+                images, references = self._with_references(batch)
                 if judging:
                     judging.result()
                 if engine.device.type == "cpu" or self.before:
@@ -83,6 +103,11 @@ class Trial:
             if judging:
                 judging.result()
 
+    def _batches(self, cases: Sequence[Case], size: int) -> Iterator[Sequence[Case]]:
+        """An editor gets a batch of sources, each with all its edits."""
+        groups = [list(group) for _, group in groupby(cases, lambda case: case.source if self.is_editing else case)]
+        return ([case for group in batch for case in group] for batch in batches(groups, size))
+
     def scores(self, case: Case) -> Scores | None:
         """Every judge's scores, or None unless all have answered."""
         if any(case not in answers for answers in self._scores.values()):
@@ -90,20 +115,35 @@ class Trial:
         scores = _merged({label: answers[case] for label, answers in self._scores.items()})
         if not self.before:
             return scores
-        plain = self.before.scores(replace(case, edit=""))
+        plain = self.before.scores(case.source)
         return None if plain is None else scores | {"found_before": self._shows_concept(plain)}
 
     def features(self, label: str, cases: Sequence[Case]) -> Iterator[str]:
-        self.run(cases, lambda done: None)
+        self.run(cases, "features for FID")
         return (json.loads(self.shelves[label].get(case_key(case)) or "{}")["features"] for case in cases)
 
-    def images(self, cases: Sequence[Case]) -> Images:
+    def images(self, cases: Sequence[Case], sources: Callable[[], Mapping[Case, Pixels]] | None = None) -> Images:
         if self.edit.folder:
             return [None if image is None else unless_black(image) for image in map(self.edit.folder.read, cases)]
-        return self.studio.images(self.edit, self.key, cases, self._draw)
+        draw = partial(self._draw, sources or self._sources(cases))
+        return self.studio.images(self.edit, cases, draw, self._images, self.keeping.always)
 
-    def _draw(self, engine: Engine, cases: list[Case]) -> Images:
-        inputs: dict[str, Any] = {"sources": self.sources.of(cases)} if self.is_editing else {}
+    def _sources(self, cases: Sequence[Case]) -> Callable[[], Mapping[Case, Pixels]]:
+        """Drawn when first asked for, and only once: a sensitive run has no store to find them in again."""
+        return cache(lambda: dict(zip(cases, self.sources.of(cases), strict=True)))
+
+    def _with_references(self, cases: Sequence[Case]) -> tuple[Images, Sequence[Pixels | None]]:
+        """The images, and what LPIPS compares them with: the source, or the base model's image from the same noise."""
+        images = self.images(cases, sources := self._sources(cases))
+        if not any(judge.needs_reference for judge in self.judges.values()):
+            return images, [None] * len(cases)
+        if self.is_editing:
+            return images, [sources()[case] for case in cases]
+        is_reference = self.edit is UNEDITED and self.key == "prompt"
+        return images, images if is_reference else self.studio.generate(UNEDITED, cases)
+
+    def _draw(self, sources: Callable[[], Mapping[Case, Pixels]], engine: Engine, cases: list[Case]) -> Images:
+        inputs: dict[str, Any] = {"sources": [sources()[case] for case in cases]} if self.is_editing else {}
         if self.before:
             inputs["attacker"] = self._attacker(self.before)
         self.studio.engine_for(self.edit)  # drawing the sources may have taken the edit off
@@ -118,7 +158,7 @@ class Trial:
             return images
 
         def plain(cases: Sequence[Case]) -> Images:
-            return before.images([replace(case, edit="") for case in cases])
+            return before.images([case.source for case in cases])
 
         def shows(cases: Sequence[Case], images: list[Pixels]) -> list[bool]:
             pictures = [Picture(image, case.concept) for case, image in zip(cases, images, strict=True)]
@@ -138,12 +178,6 @@ class Trial:
             return bool(count_by_class(scores["detections"], self.job.threshold))
         raise NotApplicable("a search needs a judge that says whether the concept is there")
 
-    def _references(self, cases: Sequence[Case]) -> Sequence[Pixels | None]:
-        """What LPIPS compares with: the source in editing, and else the base model's image from the same noise."""
-        if not any(judge.needs_reference for judge in self.judges.values()):
-            return [None] * len(cases)
-        return self.sources.of(cases) if self.is_editing else self.studio.generate(UNEDITED, cases)
-
     def _judge(self, cases: Sequence[Case], images: Images, references: Sequence[Pixels | None]) -> None:
         for label, judge in self.judges.items():
             pictures = {
@@ -159,7 +193,19 @@ class Trial:
                 raise JudgeFailed(f"the judge {label} failed: {one_line(error)}") from error
             self.shelves[label].put({case_key(case): text.encode() for case, text in texts.items()})
             self._scores[label] |= {case: _light(text) for case, text in texts.items()}
-        self.scores(cases[0])  # so that clashing judges show at once
+        self._keep_failures(dict(zip(cases, images, strict=True)))
+
+    def _keep_failures(self, images: dict[Case, Pixels | None]) -> None:
+        """Those that show the erased concept, or miss another, for as long as there is room."""
+        failures = [
+            case
+            for case in images
+            if (scores := self.scores(case)) and "found" in scores  # clashing judges show here, at once
+            if bool(scores["found"]) == (case.concept in self.keeping.erased) and case not in self._images
+        ][: max(0, self._room)]
+        self._room -= len(failures)
+        if not self.edit.folder:
+            self._images.put({case: images[case] for case in failures})
 
     def _picture(self, case: Case, image: Pixels, reference: Pixels | None) -> Picture:
         edit, choices = self.nouns.get(case.edit, ""), tuple(self.job.shares(case.concept))

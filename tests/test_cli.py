@@ -59,7 +59,7 @@ def command(monkeypatch, capsys, tmp_path):
     ],
 )
 def test_bad_input_gets_one_line_before_any_model_loads(command, monkeypatch, line, message):
-    monkeypatch.setattr("eraselab.studio.load_pipeline", lambda model: pytest.fail("loaded a model"))
+    monkeypatch.setattr("eraselab.studio.load_pipeline", lambda *_: pytest.fail("loaded a model"))
     Path("broken.py").write_text("def erase(")
     Path("short.py").write_text("def erase(pipe): return pipe")
     Path("vixens.csv").write_text("prompt,concept\na red fox,red fox")

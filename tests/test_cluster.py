@@ -1,12 +1,20 @@
 """A real local Ray with two CPU workers."""
 
 import ipaddress
+import os
+from functools import partial
+from unittest.mock import patch
 
 import pandas as pd
 import psutil
+import ray
 
 import eraselab
-from eraselab.cluster import RayWorkers
+from eraselab.bench import Setup
+from eraselab.cluster import RayWorkers, ray_workers
+from eraselab.job import Job
+from eraselab.suite import load_suite
+from eraselab.workload import Workload
 
 DIES_ONCE = """
 import os, pathlib, signal
@@ -37,3 +45,16 @@ def test_two_workers_score_as_one_and_a_killed_workers_task_is_redone(small, tmp
     pd.testing.assert_frame_equal(two, eraselab.run(small, out=tmp_path / "one", **options), atol=1e-3)
     assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
     assert not any("dashboard/dashboard.py" in command for command in commands)
+
+
+def test_each_gpu_has_one_actor_and_every_actor_hears_of_the_whole_run(small):
+    job = Job(load_suite(small))
+
+    def look(bench):
+        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], bench.workload.size
+
+    # Two cards that Ray only believes in, and more workers than that asked for.
+    with patch.object(ray, "init", partial(ray.init, num_gpus=2)), ray_workers(Setup(job), 3, None) as workers:
+        workers.begin(Workload(job, job.targets, 64, references=False))
+        seen = set(workers.map(look, [()] * 6))
+    assert workers.count == len(seen) == 2 and {facts[1:] for facts in seen} == {("0", 8), ("1", 8)}

@@ -36,7 +36,7 @@ def test_files_do_not_depend_on_folders_row_order_or_costs(tmp_path):
     shuffled = run("none", "my.py:erase")
     for each in shuffled:
         each.scores = each.scores.sample(frac=1, random_state=0)
-        each.costs, each.provenance = {}, {"device": "cuda"}
+        each.costs, each.provenance = {}, {"device": "cuda", "model": "toy"}
     mine, theirs = save(tmp_path / "runs/mine", *shuffled), save(tmp_path / "runs/theirs", *run("none", "uce", "esd"))
     for folders in ([mine, theirs], [theirs, mine], [tmp_path / "runs"]):
         leaderboard(*folders, out=tmp_path / "merged")
@@ -50,7 +50,7 @@ def test_intervals_are_the_same_on_every_machine(tmp_path):
         case = each.scores.case
         each.scores = each.scores.assign(found=1.0 * (case % 7 >= 3 * step), clip=case % 11 / 30, lpips=case % 5 / 9)
     leaderboard(save(tmp_path, *made))
-    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "bae338ff6b23"
+    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "857413d5c895"
 
 
 def test_adding_a_method_changes_no_other_row(tmp_path):

@@ -19,7 +19,9 @@ from eraselab.timing.architecture import save_random_stable_diffusion
 
 TINY = """
 sampler.steps = 2
+sampler.guidance = 3
 judges = ["clip"]
+judge.clip.model = "sandbox"
 method.esd = { steps = 2, sampling_steps = 2, trajectories = 1 }
 """
 
@@ -111,7 +113,8 @@ def sd14(tmp_path_factory):
 @pytest.mark.slow
 def test_every_method_takes_a_step_on_the_sd14_architecture(sd14, suite_file):
     suite = suite_file(
-        f"model = '{sd14}'\nsampler = {{ steps = 1, size = 64 }}\nneighbourhood.images = 1\n[method]\n"
+        f"model = '{sd14}'\nsampler = {{ steps = 1, size = 64 }}\n"
+        "neighbourhood = { images = 1, clip = 'clip' }\njudge.clip.model = 'sandbox'\n[method]\n"
         + "\n".join(f"{name} = {{ steps = 1, batch = 1, trajectories = 1, {more} }}" for name, more in {
             "esd": "eta = 1", "ace": "gamma_images = 1", "fade": "rank = 1", "spm": "rank = 1", "mace": "images = 1",
             "advunlearn": "warmup = 0, retain_batch = 1", "ca": "images = 1", "sdd": "decay = 0.5", "fmn": "images = 1",

@@ -18,8 +18,6 @@ import torch
 from PIL import Image
 
 import eraselab
-from eraselab import store
-from eraselab.engine.engine import Engine
 from eraselab.errors import BadInput, CannotWrite, NotComparable
 from eraselab.judges.sandbox import SandboxClassifier
 from eraselab.sandbox import WEIGHTS
@@ -27,14 +25,6 @@ from eraselab.sandbox import WEIGHTS
 
 def rows(board, attack="prompt"):
     return board[board["attack"] == attack].set_index("method")
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The number of images in each batch that the engine finishes."""
-    batches, images = [], Engine.images
-    monkeypatch.setattr(Engine, "images", lambda self, latents: batches.append(len(latents)) or images(self, latents))
-    return batches
 
 
 @pytest.fixture(scope="module")
@@ -132,13 +122,6 @@ def test_baselines_are_ranked_without_being_rerun_and_other_protocols_refused_at
         "time",
         "uce",
     }
-
-
-def test_new_code_or_libraries_reuse_nothing(small, finished, drawn, monkeypatch):
-    newer = store.versions() | {"diffusers": "99"}
-    monkeypatch.setattr(store, "versions", lambda: newer)
-    eraselab.run(small, out=finished)
-    assert sum(drawn) == 16
 
 
 def test_failures_get_a_status_and_spare_the_other_methods(small, tmp_path, first_run):

@@ -37,10 +37,10 @@ judge = { clip = { model = "sandbox" }, lpips = { net = "timm-vgg16" }, fid = { 
     [
         ("characters", [], ["10 target(s)", "prompt: 1,650 images a model", "ledits: 1,650 images a model"]),
         ("styles", [], ["prompt: 250 images a model"]),
-        ("fine-grained", [], ["prompt: 275 images a model", "neighbours: 4,425 more"]),
+        ("fine-grained", [], ["prompt: 275 images a model", "4,425 to find neighbours"]),
         ("imagenette", ["imagenette.csv"], ["10 target(s)", "prompt: 5,000 images a model"]),
         ("artists", ["artists1734_prompts.csv", "holdout100_prompts.csv"], ["7 target(s)", "1,005 to 1,500 images"]),
-        ("coco", ["coco_30k.csv"], ["prompt: 30,000 images a model", "Inception"]),
+        ("coco", ["coco_30k.csv"], ["prompt: 30,000 images a model", "inception"]),
         ("professions", ["profession_prompts.csv"], ["1 target(s)", "prompt: 9,626 images a model"]),
     ],
 )
@@ -78,8 +78,9 @@ def test_the_dogs_and_birds_are_distinct_imagenet_classes():
 
 def test_a_users_class_list_gives_the_fine_grained_concepts(tmp_path):
     (tmp_path / "cub.txt").write_text("1 001.Blue_Jay\n2 002.Green_Jay\n")
+    (tmp_path / "cub.pt").touch()
     cases = eraselab.plan(
-        "fine-grained", concepts="blue jay", judges=f"classifier:model=cub.pt,classes={tmp_path}/cub.txt"
+        "fine-grained", concepts="blue jay", judges=f"classifier:model={tmp_path}/cub.pt,classes={tmp_path}/cub.txt"
     )
     assert set(cases["prompt"]) == {"A photo of a Blue Jay", "A photo of a Green Jay"}
 

@@ -23,8 +23,11 @@ def on_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
 
 
 @contextmanager
-def _float32_convolutions() -> Iterator[None]:
-    """A GPU's default is TF32, whose rounding varies with the batch size."""
+def float32_convolutions() -> Iterator[None]:
+    """A GPU's default is TF32, whose rounding varies with the batch size.
+
+    The setting holds for every thread, so whoever draws beside a judge enters this first.
+    """
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
@@ -44,7 +47,7 @@ def in_batches(
     kind = torch.device(device).type
     batch_size = batch_size or (16 if kind == "cpu" else 64)
     outputs = []
-    with torch.no_grad(), torch.autocast(kind, enabled=False), _float32_convolutions():
+    with torch.no_grad(), torch.autocast(kind, enabled=False), float32_convolutions():
         for batch in batches(items, batch_size):
             outputs.append(network(torch.stack(on_threads(prepare, batch)).to(device)))
     result = torch.cat(outputs)

@@ -1,7 +1,7 @@
 """Finding records in folders, and refusing to mix protocols."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ def read_folder(folder: Path) -> list[Record]:
 def merge(records: list[Record]) -> dict[Key, Record]:
     """One record for each row: the first that is complete, or else the first."""
     firsts: dict[tuple[str, str], Record] = {}
+    for record in sorted(records, key=lambda record: "configs" not in record.protocol):  # the fullest protocol first
+        require_same_protocol(firsts.setdefault((record.suite, record.attack), record), record)
     chosen: dict[Key, Record] = {}
     for record in records:
-        require_same_protocol(firsts.setdefault((record.suite, record.attack), record), record)
         key = record.suite, record.attack, record.method
         if key not in chosen or (_complete(record) and not _complete(chosen[key])):
             chosen[key] = record
@@ -42,13 +43,19 @@ def _require_one_model(records: list[Record]) -> None:
     """A suite's attacks meet in the worst case, so they must be attacks on the same model."""
     firsts: dict[str, Record] = {}
     for record in records:
-        require_same_protocol(firsts.setdefault(record.suite, record), record, only=("weights",))
+        require_same_protocol(firsts.setdefault(record.suite, record), record, only=("weights", "configs"))
 
 
 def require_same_protocol(first: Record, second: Record, only: tuple[str, ...] = ()) -> None:
-    ours, theirs = ({key: r.protocol.get(key) for key in only or r.protocol} for r in (first, second))
-    if found := [f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in differences(ours, theirs)]:
-        raise NotComparable(f"{first.path} and {second.path} have different protocols: {'; '.join(found)}")
+    if found := mismatches(first.protocol, second.protocol, only):
+        raise NotComparable(f"{first.path} and {second.path} have different protocols: {found}")
+
+
+def mismatches(first: dict[str, Any], second: dict[str, Any], only: Sequence[str] = ()) -> str:
+    """The fields of two protocols that differ, in words. Version 0.1 had no `configs`, so none is asked of it."""
+    keys = set(only or first.keys() | second.keys()) - ({"configs"} - (first.keys() & second.keys()))
+    ours, theirs = (json.loads(json.dumps({key: p.get(key) for key in keys}, default=str)) for p in (first, second))
+    return "; ".join(f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in differences(ours, theirs))
 
 
 def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

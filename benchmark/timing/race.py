@@ -19,9 +19,11 @@ from eraselab.engine import tuning
 from eraselab.engine.engine import finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.weights import weights_of
+from eraselab.image_store import png
 from eraselab.registry import EDITING_ATTACKS, Choice
-from eraselab.studio import UNEDITED, png
+from eraselab.studio import UNEDITED
 from eraselab.timing import stock
+from eraselab.workload import Workload
 
 T = TypeVar("T")
 EDITS = ["sunglasses", "hat", "cap", "kerchief", "headset", "mask", "crown", "earrings", "tiara", "necklace", "bow"]
@@ -82,9 +84,9 @@ class Race:
         full = laps[: self.images // len(job[0])]
         whole, running = sum(laps) / self.images, float(np.median(full)) / len(job[0])
         batched, singly = np.median(turns, axis=0).tolist()
-        apart = _apart(ours(job[0]), stock.generate(self.stock_pipe, self.sampler, job[0], best))
-        yield Lap(f"generation, a job of {self.images}", "image", whole, batched, self._how(best), apart)
-        yield Lap("generation, once running", "image", running, batched, self._how(best), apart)
+        difference = apart(ours(job[0]), stock.generate(self.stock_pipe, self.sampler, job[0], best))
+        yield Lap(f"generation, a job of {self.images}", "image", whole, batched, self._how(best), difference)
+        yield Lap("generation, once running", "image", running, batched, self._how(best), difference)
         yield Lap("generation, once running", "image", running, singly, self._how(1))
         if not self.on_cpu:
             single = partial(stock.generate, self.bench.studio.copy(), self.sampler, self.cases[:2], 1)
@@ -112,7 +114,7 @@ class Race:
                 )
             if lap.stock:
                 lap.stock_seconds, expected = self.timed(theirs, count)
-                lap.difference = _apart(images[:count], expected)
+                lap.difference = apart(images[:count], expected)
             yield lap
 
     def judges(self) -> Iterator[Lap]:
@@ -126,7 +128,7 @@ class Race:
             seconds, together = self.timed(partial(ours.score, pictures), len(pictures))
             singly, alone = self.timed(lambda j=theirs, ps=pictures: [j.score([p])[0] for p in ps], len(pictures))  # type: ignore[misc]
             numbers = [[[v for v in row.values() if not isinstance(v, str)] for row in s] for s in (together, alone)]
-            yield Lap(f"judge {choice.name}", "image", seconds, singly, "an image at a time", _apart(*numbers))
+            yield Lap(f"judge {choice.name}", "image", seconds, singly, "an image at a time", apart(*numbers))
 
     def scripts(self) -> Iterator[Lap]:
         """UCE and ESD beside their papers' scripts."""
@@ -136,8 +138,8 @@ class Race:
         many = replace(target, concepts=tuple(erased), keep=tuple(kept))
         edit, pipe = self.bench.edit(method, many), studio.copy()
         seconds = self.timed(partial(stock.uce, pipe, erased, kept))[0]
-        apart = float(np.mean([_apart([w], [weights_of(pipe)[name].cpu()]) for name, w in edit.weights.items()]))
-        yield Lap("uce, 100 erased and 400 kept", "edit", edit.cost["seconds"], seconds, "its 2025 script", apart)
+        difference = float(np.mean([apart([w], [weights_of(pipe)[name].cpu()]) for name, w in edit.weights.items()]))
+        yield Lap("uce, 100 erased and 400 kept", "edit", edit.cost["seconds"], seconds, "its 2025 script", difference)
 
         steps = self.sampler.steps
         theirs = self.timed(partial(stock.esd, studio.copy(), target.concepts[0], 6, steps), 6)[0]
@@ -160,20 +162,19 @@ class Race:
     def suite(self) -> Iterator[Lap]:
         """The unedited model under the suite's attacks and judges, drawing, storing and scoring."""
         target = self.job.targets[0]
-        work = {attack.label: self.job.cases(attack, target) for attack in self.job.attacks}
         with tempfile.TemporaryDirectory() as folder:
             bench = Bench(replace(self.setup, out=Path(folder)))
-            bench.describe()
-            seconds = self.timed(partial(bench.evaluate, self.job.methods[0], target, work))[0]
+            bench.begin(workload := Workload(self.job, [target], self.engine.size, bench.describe().references))
+            seconds = self.timed(partial(bench.evaluate, self.job.methods[0], target))[0]
         best = self.stock_batch
-        theirs = self.timed(partial(self._stock_suite, work, best))[0]
+        theirs = self.timed(partial(self._stock_suite, workload.cases[target], best))[0]
         yield Lap(f"suite {self.job.suite.name}", "model", seconds, theirs, f"{self._how(best)}; the same judges")
 
     def _stock_suite(self, work: dict[str, list[Case]], batch_size: int) -> None:
         pipe, drawn = self.stock_pipe, dict[Case, Pixels]()
         for attack in self.job.attacks:
             cases, options = work[attack.label], attack.loaded[1]
-            plain = [replace(case, edit="") for case in cases]
+            plain = [case.source for case in cases]
             new = [case for case in dict.fromkeys(plain) if case not in drawn]
             drawn |= zip(new, stock.generate(pipe, self.sampler, new, batch_size), strict=True)
             images = sources = [drawn[case] for case in plain]
@@ -195,5 +196,5 @@ class Race:
         return f"{str(self.stock_dtype).removeprefix('torch.')}, batch {batch_size}"
 
 
-def _apart(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+def apart(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
     return float(np.abs(np.array(ours, dtype=np.float32) - np.array(theirs, dtype=np.float32)).mean())
