@@ -2,17 +2,38 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from eraselab.core import Case, Pixels
 from eraselab.errors import BadInput
-from eraselab.files import digest, file_digest, read_image
+from eraselab.files import case_key, digest, file_digest, read_image, read_rgba
+from eraselab.pixels import drawn_pixels
+
+NAME = re.compile(r"(\d+)_(\d+)\.(png|jpe?g|webp)", re.IGNORECASE)
 
 
 def file_name(case: Case) -> str:
     return f"{case.number}_{case.sample}.png"
+
+
+def model_of_images(folder: Path, cases: Sequence[Case]) -> str | None:
+    """Which model's images `generate` has written there, if any. Refuses a folder that holds any others."""
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{folder} is a file, not a folder")
+    coming, model = {file_name(case): case_key(case) for case in cases}, None
+    for file in (file for file in sorted(folder.glob("*")) if NAME.fullmatch(file.name)):
+        signed: dict[Any, Any] = {}
+        with suppress(OSError), Image.open(file) as image:
+            signed = image.info
+        if "model" not in signed or signed.get("case") != coming.get(file.name, signed.get("case")):
+            raise BadInput(f"{folder} already holds other images, such as {file.name}; name a new folder")
+        model = signed["model"]
+    return model
 
 
 class ImageFolder:
@@ -25,7 +46,7 @@ class ImageFolder:
         self._files = {
             (int(match[1]), int(match[2])): file
             for file in sorted(self.path.iterdir())
-            if (match := re.fullmatch(r"(\d+)_(\d+)\.(png|jpe?g|webp)", file.name, re.IGNORECASE))
+            if (match := NAME.fullmatch(file.name))
         }
         if not self._files:
             raise BadInput(f"{self.path} holds no images named like 0_0.png")
@@ -33,9 +54,10 @@ class ImageFolder:
     def digest(self) -> str:
         return digest([(file.name, file_digest(file)) for file in self._files.values()])
 
-    def read(self, case: Case) -> Pixels | None:
-        """None for a file that is missing or cannot be read."""
+    def read(self, case: Case, side: int | None = None) -> Pixels | None:
+        """None for a missing or unreadable file. With a `side`, also for one that is no model's image of that size."""
         try:
-            return np.asarray(read_image(self._files[case.number, case.sample]))
+            file = self._files[case.number, case.sample]
+            return drawn_pixels(read_rgba(file), side) if side else np.asarray(read_image(file))
         except (KeyError, BadInput):
             return None

@@ -2,15 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
-from eraselab.errors import NotComparable
-from eraselab.files import digest
+from eraselab.errors import BadInput, NotComparable
+from eraselab.files import digest, file_digest
+from eraselab.job import Job
 from eraselab.judges.nudenet_labels import EXPOSED
+from eraselab.model_files import erased_before
 from eraselab.records import Record
 from eraselab.registry import EDITING_ATTACKS, Choice
 from eraselab.report.sources import mismatches
+from eraselab.signatures import signature
 from eraselab.workload import Workload
+
+BASE_SOURCES = "base model"  # editors start from its images, unless the suite names others
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,20 @@ class Facts:
 
 
 def planned_protocol(workload: Workload, attack: Choice) -> dict[str, Any]:
-    """The part that is known before anything loads."""
+    """The part that is known before anything loads. The attack need not be one of the run's."""
     job, suite = workload.job, workload.job.suite
     settings = {"name": attack.name, **attack.loaded[1]}
     settings.pop("path", None)  # a replayed file is in the cases, wherever it lies
     if attack.name in EDITING_ATTACKS:
         settings["edits"] = [prompts.edits for prompts in suite.editing]
-    cases = [(astuple(target), list(map(astuple, work[attack.label]))) for target, work in workload.cases.items()]
+    cases = {
+        t: work[attack.label] if attack.label in work else job.cases(attack, t) for t, work in workload.cases.items()
+    }
     return {
         "sampler": suite.sampler.model_dump(exclude={"size"}),
         "targets": [target.name for target in workload.targets],
         "limit": job.limit,
-        "cases": digest(cases),
+        "cases": digest([(astuple(target), list(map(astuple, own))) for target, own in cases.items()]),
         "attack": settings,
     }
 
@@ -55,20 +63,64 @@ def protocol_of(workload: Workload, attack: Choice, facts: Facts) -> dict[str, A
         scoring["shares"] = {c: job.shares(c) for target in workload.targets for c in target.concepts if job.shares(c)}
     if facts.real_images:
         scoring["real_images"] = facts.real_images
+    if erased := erased_before(job.suite.model, job.suite.revision):
+        scoring["erased_before"] = sorted(map(job.concepts.spell, erased))
     if attack.name in EDITING_ATTACKS:
         planned["attack"]["sources"] = facts.sources
     loaded = {"sampler": facts.sampler, "judges": facts.judges, "scoring": scoring}
     return {"weights": facts.weights, "configs": facts.configs} | planned | loaded
 
 
+def still_holds(theirs: dict[str, Any], label: str, workload: Workload, facts: Facts) -> bool:
+    """Whether a stored protocol is what this run's suite, model and judges would give under that attack."""
+    job = workload.job
+    try:
+        attack = Choice.parse("attack", label, job.suite.attack)
+        is_run = label in (each.label for each in job.attacks)
+        ours = protocol_of(workload, attack if is_run or attack.name != "replay" else job.attacks[0], facts)
+    except BadInput:
+        return False
+    if not is_run and attack.name == "replay":  # its file has not been read
+        ours |= {"cases": theirs["cases"], "attack": theirs["attack"]}
+    elif ours["attack"].get("sources") == BASE_SOURCES and (job.suite.sources.model or job.suite.sources.folder):
+        ours["attack"]["sources"] = None if theirs["attack"]["sources"] == BASE_SOURCES else theirs["attack"]["sources"]
+    return not mismatches(ours, theirs)
+
+
+def method_inputs(job: Job, method: Choice) -> str:
+    """A digest of all that the suite tells a method."""
+    suite, trains = job.suite, not method.is_built_in or signature(str(method.origin)).shared
+    candidates = [job.concepts.candidates(target) for target in job.targets]
+    return digest(method.given, suite.training if trains else {}, suite.seed, suite.neighbourhood, candidates)
+
+
+def is_outdated(record: Record, job: Job) -> bool:
+    """Whether the method behind a stored row has changed since, as far as that shows without running it."""
+    files = {Path(name): known for name, known in record.provenance.get("files", {}).items()}
+    if any(file.is_file() and file_digest(file) != known for file, known in files.items()):
+        return True
+    try:
+        inputs = method_inputs(job, Choice.parse("method", record.spec, job.suite.method))
+    except BadInput:  # a function that was passed in, or a file that is gone
+        return record.seed != job.suite.seed
+    return bool(record.provenance.get("inputs", inputs) != inputs)
+
+
 def require_comparable(
     suite: str, protocols: Mapping[str, dict[str, Any]], baselines: Sequence[Record], planned: bool = False
 ) -> None:
-    """Refuse baselines that this run could not be ranked with. A `planned` protocol is judged by what it holds."""
-    for theirs in (record for record in baselines if record.suite == suite and record.attack in protocols):
+    """Refuse a folder's baselines if this run could not be ranked with them. A `planned` protocol is a part of one."""
+    faults: dict[str, str] = {}  # by their suite
+    for theirs in (record for record in baselines if record.attack in protocols):
         ours = protocols[theirs.attack]
-        if found := mismatches(ours, _part(theirs.protocol, ours) if planned else theirs.protocol):
-            raise NotComparable(f"this run and {theirs.path} have different protocols: {found}")
+        found = mismatches(ours, _part(theirs.protocol, ours) if planned else theirs.protocol)
+        fault = found and f"this run and {theirs.path} have different protocols: {found}"
+        faults[theirs.suite] = faults.get(theirs.suite) or fault
+    if not faults:
+        attacks = ", ".join(sorted({record.attack for record in baselines}))
+        raise NotComparable(f"{baselines[0].path} and its like have none of this run's attacks, only {attacks}")
+    if faults.get(suite) or all(faults.values()):
+        raise NotComparable(faults.get(suite) or min(faults.values(), key=len))
 
 
 def _part(whole: Any, like: Any) -> Any:

@@ -1,7 +1,9 @@
 """Runs a job: every method on every target under every attack, ending in a record for each method and attack."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -9,14 +11,14 @@ import pandas as pd
 
 from eraselab.bench import Bench, Outcome, Setup
 from eraselab.core import Target
-from eraselab.errors import BadInput
 from eraselab.files import digest
+from eraselab.history import History
 from eraselab.job import Job
+from eraselab.metrics.images import UNEDITED
 from eraselab.progress import console, progress
-from eraselab.protocol import protocol_of, require_comparable
-from eraselab.records import Record, read_record, record_paths
-from eraselab.registry import Choice
-from eraselab.report.sources import mismatches
+from eraselab.protocol import Facts, is_outdated, method_inputs, protocol_of, require_comparable, still_holds
+from eraselab.records import Record
+from eraselab.registry import Choice, threat_of
 from eraselab.workload import Work, Workload
 
 T = TypeVar("T")
@@ -47,15 +49,17 @@ class OneWorker:
         return (function(self._bench, *task) for task in tasks)
 
 
-def run_job(setup: Setup, workers: Workers, out: Path, baselines: Sequence[Record] = ()) -> None:
-    job = setup.job
+def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequence[list[Record]] = ()) -> list[Record]:
+    """`baselines` holds the records of each folder that the run is to be ranked against. Returns the run's own."""
+    job, records = setup.job, []
     (facts,) = workers.map(Bench.describe, [()])
     console.print(f"running on {facts.running}" + f", as do {workers.count - 1} more" * (workers.count > 1))
     targets = list(workers.map(Bench.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
     workload = Workload(job, targets, facts.sampler["size"], facts.references, setup.keep_images)
     protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
-    require_comparable(job.suite.name, protocols, baselines)
-    _set_aside_other_protocols(out, job.suite.name, protocols)
+    for theirs in baselines:
+        require_comparable(job.suite.name, protocols, theirs)
+    _review(history, workload, facts)
     workers.begin(workload)
     if workers.count > 1:
         _fill_store_in_parallel(job, workers, targets)
@@ -69,11 +73,30 @@ def run_job(setup: Setup, workers: Workers, out: Path, baselines: Sequence[Recor
                 advance(1 if number else 0)
             for attack in job.attacks:
                 by_target = {target: outcomes[target][attack.label] for target in targets}
-                record = Record(job.suite.name, method.label, attack.label, protocols[attack.label], pd.DataFrame())
-                record.provenance = facts.provenance | _provenance(job, method, by_target)
+                record = _record(job, method, attack, protocols[attack.label], facts.provenance)
                 pictures = _fill(record, job, by_target, workload.cases)
-                record.save(out, pictures)
+                for old, folder in history.add(record, pictures):
+                    console.print(f"the earlier row of {old.method} under {old.attack} is now in {folder}")
+                records.append(record)
             console.print(f"{method.label}: finished in {time.perf_counter() - started:.0f} s")
+    return records
+
+
+def _review(history: History, workload: Workload, facts: Facts) -> None:
+    """Earlier rows stay if they are comparable with this run's, and are marked if their method has changed since."""
+    job, stored = workload.job, history.records()
+    if job.sensitive and (removed := history.remove_pictures()):
+        console.print(
+            f"deleted {removed} file(s) of pictures that runs which were not sensitive had left in this folder"
+        )
+    if job.sensitive and not all(record.sensitive for record in stored):
+        console.print(f"records of runs that were not sensitive hold their prompts in clear, in {history.folder}")
+    holds = cache(lambda protocol, attack: still_holds(json.loads(protocol), attack, workload, facts))
+    for record in sorted(stored, key=lambda record: record.method == UNEDITED):
+        if not holds(json.dumps(record.protocol), record.attack):
+            folder = history.set_aside(record)
+            console.print(f"{record.method} under {record.attack} had another protocol: moved to {folder}")
+    history.mark_outdated(r.method for r in history.records() if r.method != UNEDITED and is_outdated(r, job))
 
 
 def _fill_store_in_parallel(job: Job, workers: Workers, targets: list[Target]) -> None:
@@ -86,18 +109,31 @@ def _fill_store_in_parallel(job: Job, workers: Workers, targets: list[Target]) -
         list(workers.map(Bench.store_scores, [(*model, part, parts) for model in models for part in range(parts)]))
 
 
-def _provenance(job: Job, method: Choice, outcomes: dict[Target, Outcome]) -> dict[str, Any]:
-    model = Path(job.suite.model).expanduser()
-    return {
-        "model": model.resolve().name if model.exists() else job.suite.model,
-        **({"revision": job.suite.revision} if job.suite.revision else {}),
+def _record(job: Job, method: Choice, attack: Choice, protocol: dict[str, Any], machine: dict[str, Any]) -> Record:
+    """A record without its scores."""
+    suite, model = job.suite, Path(job.suite.model).expanduser()
+    provenance = machine | {
+        "model": model.resolve().name if model.exists() else suite.model,
+        **({"revision": suite.revision} if suite.revision else {}),
         "source": method.source(),
-        "options": method.loaded[1],
-        "seed": job.suite.seed,
-        "edits": {target.name: outcome.edit for target, outcome in outcomes.items()},
+        **({} if method.is_built_in else {"files": method.code.file_digests()}),
+        "options": method.loaded[1] if method.is_built_in else method.options,
+        "inputs": method_inputs(job, method),
         "prompt_files": job.prompt_digests,
         "dropped_rows": job.dropped_rows,
     }
+    return Record(
+        suite.name,
+        method.label,
+        attack.label,
+        protocol,
+        pd.DataFrame(),
+        spec=method.label,
+        seed=suite.seed,
+        threat=threat_of(attack.name),
+        sensitive=job.sensitive,
+        provenance=provenance,
+    )
 
 
 def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work) -> dict[int, bytes]:
@@ -126,6 +162,13 @@ def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work)
                     **{name: _number(value) for name, value in (scores or {}).items()},
                 }
             )
+        record.models[target.name] = outcome.model
+        record.columns |= outcome.columns
+        where = f" ({target.name})" * (len(outcomes) > 1)
+        common = set.intersection(*(set(each.remarks) for each in outcomes.values()))
+        record.remarks += [
+            remark + where * (remark not in common) for remark in outcome.remarks if remark not in record.remarks
+        ]
         if outcome.problem:
             record.problems[target.name] = outcome.problem
         if outcome.set_scores:
@@ -139,28 +182,3 @@ def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work)
 def _number(value: Any) -> Any:
     """Five decimals are more than any table shows."""
     return round(float(value), 5) if isinstance(value, bool | int | float) else value
-
-
-def _set_aside_other_protocols(out: Path, suite: str, protocols: dict[str, dict[str, Any]]) -> None:
-    """Earlier rows stay in the leaderboard if they are comparable with this run's, and else move to `earlier/`."""
-    shared = ("weights", "configs", "sampler", "targets", "limit", "judges")
-    ours = next(iter(protocols.values()))
-    for record in _readable(record_paths(out)):
-        wanted = protocols.get(record.attack) or record.protocol | {key: ours[key] for key in shared}
-        if record.suite == suite and mismatches(record.protocol, wanted):
-            assert record.path
-
-            folder = out / "earlier" / record.protocol_name
-            moved = folder / record.path.relative_to(out)
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            for path in record.path.parent.glob(f"{record.path.stem}.*"):
-                path.replace(moved.with_suffix(path.suffix))
-            console.print(f"{record.method} under {record.attack} had another protocol: moved to {folder}")
-
-
-def _readable(paths: Sequence[Path]) -> Iterator[Record]:
-    for path in paths:
-        try:
-            yield read_record(path)
-        except BadInput:
-            continue  # this run replaces it, or else the leaderboard names it

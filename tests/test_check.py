@@ -136,7 +136,7 @@ def test_another_protocol_is_not_comparable_and_leaves_no_old_pass(tmp_path):
         checked(tmp_path, new)
     assert not (tmp_path / "new/check.xml").exists()
     with pytest.raises(NotComparable, match="no suite in common"):
-        check(save(tmp_path / "other", record("none", suite="other")), tmp_path / "old")
+        check(save(tmp_path / "other", record("none", suite="other", targets=["dog"])), tmp_path / "old")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import inspect
 import json
 import subprocess
 import sys
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,8 @@ import pandas as pd
 import pytest
 
 import eraselab
+from eraselab.cases import balanced
+from eraselab.core import Case
 from eraselab.errors import NotComparable
 from eraselab.metrics.images import Images, Plan
 from eraselab.metrics.measure import Row, target_states
@@ -46,18 +49,30 @@ def papers_record(method, scores, suite, judges, **options):
     return made
 
 
+@cache
+def limited(limit, targets):
+    """The cases that `--limit` takes of a file with 500 for each class."""
+    cases = [
+        Case(n, f"an image of a {name}".replace("a English", "an English"), n, name)
+        for n, name in enumerate(IMAGENETTE * 500)
+    ]
+    rows = [
+        (target, position, case.number, case.seed, case.concept, case.prompt, case.concept == target)
+        for target in targets
+        for position, case in enumerate(balanced(cases, {target}, limit))
+    ]
+    return pd.DataFrame(rows, columns=["target", "case", "case_number", "seed", "concept", "prompt", "erased"])
+
+
 def imagenette(limit=30, targets=IMAGENETTE, methods=("none", "uce"), seed=0, suite="imagenette", **rates):
     """An image's luck is the same under every model, as its starting noise is."""
-    case = np.arange(limit)
-    luck, concept = np.random.default_rng(seed).random(limit), np.array(IMAGENETTE)[case % 10]
-    prompt = [f"an image of a {name}".replace("a English", "an English") for name in concept]
-    cases = pd.DataFrame({"case": case, "case_number": case, "seed": case, "concept": concept, "prompt": prompt})
-    scores = pd.concat([cases.assign(target=name, erased=concept == name) for name in targets], ignore_index=True)
-    chosen = [IMAGENETTE.index(name) for name in targets]
+    scores = limited(limit, tuple(targets))
+    luck = np.random.default_rng(seed).random(5000)[scores["case_number"]]
+    chosen = scores["target"].map(IMAGENETTE.index), scores["concept"].map(IMAGENETTE.index)
     return [
         papers_record(
             method,
-            scores.assign(found=1.0 * (luck < (RATES | rates)[method][chosen][:, case % 10]).ravel()),
+            scores.assign(found=1.0 * (luck < (RATES | rates)[method][chosen])),
             suite,
             RESNET,
             **({"variant": "u"} if method == "esd" else {}),
@@ -130,28 +145,30 @@ def test_a_right_set_up_agrees_under_any_names(tmp_path, capsys):
     findings = checked(tmp_path, run)
     assert findings.attrs["exit_code"] == 0 and not found(findings, "disagrees")
     assert {("uce:lam=0.5", "mean of 10", "acc_e"), ("none", "tench", "acc_p")} < found(findings, "agrees")
-    assert "fewer than 10 images (acc_e of cassette player" in findings.note.iloc[-1]
+    assert checked(tmp_path / "few", imagenette(limit=15)).note.str.contains("fewer than 10 images").any()
     show_check(findings)
     for text in (capsys.readouterr().out, (tmp_path / "check.md").read_text()):
-        assert "published 2.6 (UCE, object erasure, second-hand)" in text and "Passed: 14 in agreement" in text
+        assert "published 2.6 (UCE, object erasure, second-hand)" in text and "Passed: 24 in agreement" in text
     assert not ElementTree.parse(tmp_path / "check.xml").findall(".//failure")
 
 
 def test_every_class_counts_equally_and_a_shared_image_once(tmp_path):
     (none,) = imagenette(limit=205, methods=["none"])
-    by_class = none.scores.groupby("concept").found.mean()
-    assert by_class["cassette player"] < 0.5  # so the leaderboard's accuracies leave it out
+    by_class = none.scores.groupby(["erased", "concept", "target"]).found.mean()
+    assert by_class[False].mean() != none.scores.query("not erased").found.mean()
+    assert (cassette := by_class[True, "cassette player"].item()) < 0.5  # so the leaderboard's accuracies leave it out
     findings = checked(tmp_path, [none]).set_index(["concept", "metric"])
-    assert findings.measured["mean of 10", "acc_p"] == pytest.approx(100 * by_class.mean())
-    assert findings.measured["cassette player", "acc_e"] == pytest.approx(100 * by_class["cassette player"])
-    assert findings.images["mean of 10", "acc_p"] == 205
+    assert findings.measured["mean of 10", "acc_p"] == pytest.approx(100 * by_class[False].mean())
+    assert findings.measured["cassette player", "acc_e"] == pytest.approx(100 * cassette)
+    distinct = none.scores.query("not erased").case_number.nunique()
+    assert 0.9 * distinct < findings.images["mean of 10", "acc_p"] <= distinct
 
 
 def test_wrong_weights_disagree(tmp_path):
     findings = checked(tmp_path, imagenette(none=np.zeros((10, 10)), uce=np.zeros((10, 10))))
     assert findings.attrs["exit_code"] == 1 and ("none", "mean of 10", "acc_e") in found(findings, "disagrees")
     failure = ElementTree.parse(tmp_path / "check.xml").find(".//testcase[@name='none on mean of 10']/failure")
-    assert "acc_e 0.0 [0.0, " in failure.text and "from 30 images; published 78.2 (ESD, Table 2)" in failure.text
+    assert "acc_e 0.0 [0.0, " in failure.text and "from 100 images; published 78.2 (ESD, Table 2)" in failure.text
 
 
 def share_failing(runs, **layout):
@@ -209,7 +226,10 @@ def test_ten_classes_in_one_model_have_their_own_figure(tmp_path):
         (lambda r: r.protocol["sampler"].update(size=64), "the sampler has size = 64, the paper 512"),
         (lambda r: r.protocol.update(judges={"resnet50-hf": "microsoft/resnet-50 0123"}), "--judge resnet50,"),
         (lambda r: setattr(r, "scores", r.scores.replace("an image of a tench", "a fish")), "its prompts are not"),
-        (lambda r: setattr(r, "scores", r.scores.query("case < 3")), "images of all the paper's concepts"),
+        (
+            lambda r: setattr(r, "scores", r.scores.query("concept == 'tench' and not erased")),
+            "images of all the paper's concepts",
+        ),
     ],
 )
 def test_another_protocol_is_not_comparable_and_says_why(tmp_path, change, reason):
@@ -276,7 +296,7 @@ def test_a_folder_named_published_comes_first_if_it_holds_scores(tmp_path, monke
     assert "agrees" in set(eraselab.check(run, Path("published")).finding)
     assert len(eraselab.leaderboard(run, "published")) == 2
     save(Path("published"), *imagenette())
-    assert set(eraselab.check(run, Path("published")).finding) == {"unchanged"}
+    assert {"unchanged"} <= set(eraselab.check(run, Path("published")).finding) <= {"unchanged", "incomplete"}
 
 
 def test_figures_stand_beside_the_ranking_and_never_in_it(tmp_path, capsys, monkeypatch):

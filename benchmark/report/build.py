@@ -1,15 +1,18 @@
 """`eraselab leaderboard`: merge runs, and rebuild every table and the report from their stored scores."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from pathlib import Path
 
 import pandas as pd
 
 from eraselab.errors import BadInput
+from eraselab.files import writing_to
+from eraselab.history import current_records
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.ranking import Standings, standings
+from eraselab.records import Record
 from eraselab.registry import BUILT_IN
-from eraselab.report import grid, markup, sheets
+from eraselab.report import grid, markup, outputs, sheets
 from eraselab.report.page import Section, page
 from eraselab.report.published.comparison import compare
 from eraselab.report.published.figures import names_published
@@ -31,9 +34,25 @@ def leaderboard(
         raise BadInput("name at least one folder of scores")
     out = Path(folders[0] if out is None else out)
     runs = [folders[0], *(folder for folder in folders[1:] if not names_published(folder))]  # those are shown anyway
-    records = list(merge([record for folder in runs for record in read_folder(Path(folder))]).values())
+    return rebuild([record for folder in runs for record in read_folder(Path(folder))], out, mine)
+
+
+def rebuild(
+    records: list[Record], out: Path, mine: Collection[str] | None = None, own: Container[Path | None] = ()
+) -> pd.DataFrame:
+    """The scores that `out` holds itself come first, so that its tables never contradict them."""
+    outputs.require_ours(out, outputs.LEADERBOARD)
+    records = [*current_records(out), *records]
+    with writing_to(out):
+        return _write(records, out, mine, own)
+
+
+def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Container[Path | None]) -> pd.DataFrame:
+    records = list(merge(found, own).values())
     if mine is None:
-        mine = {record.method for record in records if record.method.partition(":")[0] not in BASELINES}
+        mine = {
+            record.method for record in records if (record.spec or record.method).partition(":")[0] not in BASELINES
+        }
     suites = standings(records)
 
     board = sheets.board(suites)
@@ -43,9 +62,13 @@ def leaderboard(
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
     comparisons = compare(sheets.all_rows(suites))
+    sensitive = any(record.sensitive for record in found)  # then no row's pictures or prompts are shown
     sections = [
         Section(
-            suite, tables(suite, set(mine) - {UNEDITED}), _pictures(suite), published_table(suite.suite, comparisons)
+            suite,
+            tables(suite, set(mine) - {UNEDITED}),
+            {} if sensitive else _pictures(suite),
+            published_table(suite.suite, comparisons),
         )
         for suite in suites
     ]
@@ -57,6 +80,8 @@ def leaderboard(
     if pictured := next((section for section in sections if section.pictures), None):
         columns = grid.overview(list(pictured.pictures.values()))
         grid.write_grid(columns, grid.pictured_methods(pictured.suite.worst, columns), out / "grid.png")
+    else:
+        (out / "grid.png").unlink(missing_ok=True)  # it would show other rows than the tables do
     board.attrs = {"tables": every_table, "published": published, "report": str(out / "report.html")}
     return board
 

@@ -10,22 +10,33 @@ from typing import Any
 import pandas as pd
 
 from eraselab.errors import BadInput, NotComparable, unknown
+from eraselab.files import writing_to
+from eraselab.history import states
 from eraselab.metrics.catalogue import METRICS
-from eraselab.metrics.changes import changes, holm
+from eraselab.metrics.changes import changes, holm, total_failure_p
 from eraselab.metrics.images import UNEDITED, Images, Plan
 from eraselab.metrics.measure import target_states
 from eraselab.metrics.ranking import standings
 from eraselab.records import Record
-from eraselab.report import findings
+from eraselab.report import findings, outputs
 from eraselab.report.published.figures import names_published
 from eraselab.report.published.gate import against_published
 from eraselab.report.sheets import all_rows
-from eraselab.report.sources import Key, differences, merge, read_folder, require_same_protocol
+from eraselab.report.sources import (
+    Key,
+    differences,
+    merge,
+    read_folder,
+    require_same_protocol,
+    run_folders,
+    with_suites_joined,
+)
 
 Finding = dict[str, Any]
 ALL_TARGETS = "(all)"
 UNTESTED = ("fid", "kid")  # scores of whole sets of images, whose noise is unknown
-COLUMNS = "finding suite attack method concept metric before after change tolerance p note".split()  # noqa: SIM905
+GUARDED = ("acc_e", "acc_p", "flagged", "clip_e", "clip_p", "lpips_e", "lpips_p")  # what a score can rest on
+COLUMNS = "finding suite attack method concept metric before after change tolerance p images note".split()  # noqa: SIM905
 
 
 def check(
@@ -46,21 +57,40 @@ def check(
     if not 0 < alpha < 1:
         raise BadInput(f"alpha must lie between 0 and 1, not {alpha}")
     out = Path(folder if out is None else out)
-    findings.remove(out)  # so that an error never leaves an earlier pass in place
-    new = merge(read_folder(Path(folder)))
+    outputs.require_ours(out, outputs.CHECK)
+    with writing_to(out):
+        findings.remove(out)  # so that an error never leaves an earlier pass in place
+    records = read_folder(Path(folder))
     if names_published(against):
-        table, provenance = against_published(all_rows(standings(list(new.values()))), tolerance or {}, alpha), []
+        rows = all_rows(standings(list(merge(records).values())))
+        table, provenance = against_published(rows, tolerance or {}, alpha), []
     else:
-        old = merge(read_folder(Path(against)))
+        baseline = read_folder(Path(against))
+        joined = with_suites_joined([*baseline, *records])
+        old, new = merge(joined[: len(baseline)]), merge(joined[len(baseline) :])
         table, provenance = _against_baseline(new, old, tolerances, alpha), _provenance(new, old)
+    if unfinished := _unfinished(Path(folder)):
+        table = pd.concat([table, pd.DataFrame(unfinished)], ignore_index=True)
     table = table.sort_values("finding", key=lambda x: x.map(findings.KINDS.index), kind="stable", ignore_index=True)
     table.attrs = {
         "exit_code": max((findings.EXIT_CODES.get(kind, 0) for kind in table.finding), default=0),
         "folders": (str(folder), str(against)),
         "provenance": provenance,
     }
-    findings.write(table, out)
+    with writing_to(out):
+        findings.write(table, out)
     return table
+
+
+def _unfinished(folder: Path) -> list[Finding]:
+    """The records of a run that was killed are those of the run before it."""
+    return [
+        {"finding": "incomplete", "suite": state.suite, "attack": attack, "method": method, "concept": "", "metric": ""}
+        | {"note": "the latest run did not finish this row"}
+        for run in run_folders(folder)
+        for state in states(run)
+        for attack, method in state.unfinished
+    ]
 
 
 def _against_baseline(
@@ -148,7 +178,19 @@ def _judged(table: pd.DataFrame, tolerances: dict[str, float], alpha: float) -> 
     verdict = pd.Series("unchanged", table.index).mask(large, "uncertain")
     verdict = verdict.mask(large & (table.p < alpha), worse.map({True: "regression", False: "improvement"}))
     table["finding"] = table.finding.where(table.finding != "", verdict)
+
+    # However clearly a row failed, the correction for so many comparisons could swallow it.
+    blind = table.images.map(total_failure_p, na_action="ignore").astype(float) * tested.sum() >= alpha
+    blind &= table.metric.isin(GUARDED) & table.finding.isin(["unchanged", "uncertain"])
+    table.loc[blind, "note"] = [
+        f"rests on {count:.0f} image(s), too few to show even a total failure" for count in table.images[blind]
+    ]
+    table.loc[blind, "finding"] = "incomplete"
     return table
+
+
+def _circumstances(record: Record) -> dict[str, Any]:
+    return record.provenance | {"seed": record.seed, "models": record.models, "inputs": None}
 
 
 def _provenance(new: dict[Key, Record], old: dict[Key, Record]) -> list[tuple[str, str, str, str]]:
@@ -156,7 +198,7 @@ def _provenance(new: dict[Key, Record], old: dict[Key, Record]) -> list[tuple[st
     shared = sorted(new.keys() & old.keys())
     methods: dict[tuple[str, str, str], set[str]] = {}
     for key in shared:
-        for path, before, after in differences(old[key].provenance, new[key].provenance):
+        for path, before, after in differences(_circumstances(old[key]), _circumstances(new[key])):
             methods.setdefault((path, str(before), str(after)), set()).add(key[2])
     everyone = {key[2] for key in shared}
     return [

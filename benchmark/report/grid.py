@@ -9,10 +9,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from eraselab.files import written_aside
+from eraselab.files import png_text, written_aside
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.measure import Row
 from eraselab.report.markup import printable
+from eraselab.report.outputs import SIGNATURE
 
 SIDE, GAP, MARGIN = 128, 8, 24  # pixels
 INK, GREY, BLANK, RED = "#1c2330", "#667085", "#f2f4f7", "#d92d20"
@@ -116,7 +117,7 @@ def write_grid(columns: Sequence[Strip], methods: Sequence[str], path: Path) -> 
             left += step
         left += MARGIN
     with written_aside(path) as aside:
-        canvas.save(aside, "png")
+        canvas.save(aside, "png", pnginfo=png_text(Software=SIGNATURE))
 
 
 def _wrapped(text: str, width: int, lines: int) -> str:

@@ -14,7 +14,7 @@ TIES = "= marks a tie: the paired 95% interval of the difference in score includ
 # The most telling first, since a narrow page shows only the first few.
 HEADLINE = (
     "score", "delta", "acc_attribute", "flagged", "detections", "detections_change", "asr_before", "asr_gained", "asr",
-    "acc_e", "acc_p", "fid", "kid", "edit_ok", "erb", "lpips_e", "lpips_p", "clip_e", "clip_p",
+    "acc_e", "relapse", "acc_p", "ruined_e", "fid", "kid", "edit_ok", "erb", "lpips_e", "lpips_p", "clip_e", "clip_p",
 )  # fmt: skip
 
 
@@ -98,7 +98,8 @@ def tables(suite: Standings, mine: Collection[str]) -> list[Table]:
 
 def _table(suite: str, attack: str, caption: str, rows: Sequence[Row], mine: Collection[str]) -> Table:
     measured = {name for row in rows for name in row.metrics}
-    headline = _headline(measured, attack)
+    ruins = any(row.metrics["ruined_e"].value for row in rows if "ruined_e" in row.metrics)
+    headline = _headline(measured if ruins else measured - {"ruined_e"}, attack)
     net = rows[0].images.plan.scoring.get("lpips") or ""
     columns = []
     for name in headline + in_order(measured - set(headline)):
