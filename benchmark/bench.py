@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from eraselab.context import Context
 from eraselab.core import Case, Judge, Scores, Target
 from eraselab.devices import choose_device, choose_dtype, device_name, release_memory
 from eraselab.edits import make_edit
-from eraselab.errors import CannotWrite, NotApplicable, one_line
-from eraselab.files import digest, file_digest
-from eraselab.image_store import case_key, png
+from eraselab.errors import CannotWrite, NotApplicable, one_line, portable
+from eraselab.files import case_key, digest, file_digest
+from eraselab.image_store import png
+from eraselab.isolation.guest import Assignment
+from eraselab.isolation.host import MethodProcess
 from eraselab.job import Job
 from eraselab.judges.files import image_paths, judge_files
 from eraselab.protocol import Facts
@@ -56,7 +59,9 @@ class Outcome:
     pictures: dict[Case, bytes] = field(default_factory=dict)
     kept: list[str] = field(default_factory=list)
     cost: dict[str, float] = field(default_factory=dict)
-    edit: str = ""
+    model: str = ""  # the erased model's identity; empty if the method failed
+    remarks: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
     set_scores: dict[str, float] = field(default_factory=dict)
 
 
@@ -130,9 +135,10 @@ class Bench:
         self.expect(len(self.job.methods) * workload.size // workers)
 
     def forget_judges(self, methods: list[Choice]) -> None:
-        """Make room on the card: keep only the judges that score, and those that these methods ask for."""
+        """Make room on the card. Keep only the judges that score, and those that these methods ask for."""
         wanted = {judge.label for judge in self.job.judges + self.job.helper_judges(methods)}
         self._judges = {label: judge for label, judge in self._judges.items() if label in wanted}
+        vars(self.studio).pop("unedited", None)  # a search's second model
         release_memory(self.device)
 
     def edit(self, method: Choice, target: Target) -> Edit:
@@ -141,11 +147,29 @@ class Bench:
         inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
         helpers, batch_size = self.job.helper_judges([method]), engine.batch_size
         try:
+            if not method.is_built_in:
+                return MethodProcess(self.studio, ctx, self.job.judge).apply(self._assignment(method, target, ctx))
             return make_edit(self.studio, method, list(target.concepts), ctx, inputs, helpers)
         finally:
             ctx.low_rank.clear()
             engine.batch_size = batch_size  # there is room again, if memory ran out beside the model in training
             release_memory(self.device)
+
+    def _assignment(self, method: Choice, target: Target, ctx: Context) -> Assignment:
+        suite, studio = self.job.suite, self.studio
+        others = [f"a photo of a {name}" for name in ctx.candidates[:1]]
+        return Assignment(
+            code=method.code,
+            concepts=list(target.concepts),
+            context=(ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood),
+            probes=[f"a photo of a {target.concepts[0]}", target.concepts[-1], *others, "a landscape"],
+            model=Sources(model=suite.model, revision=suite.revision, sampler=suite.sampler),
+            device=studio.device,
+            dtype=studio.dtype,
+            batch_size=studio.engine.batch_size,
+            threads=torch.get_num_threads(),
+            sensitive=self.job.sensitive,
+        )
 
     def evaluate(self, method: Choice, target: Target) -> dict[str, Outcome]:
         """Edit the model, then score it under each attack. Only a full disk raises: other errors become a status."""
@@ -154,9 +178,10 @@ class Bench:
         try:
             edit = self.edit(method, target)
         except (Exception, SystemExit) as error:
-            problem = _problem(error)
+            problem = _problem(error, self.job.sensitive)
             return {label: Outcome([None] * len(cases), problem) for label, cases in work.items()}
-        return {attack.label: self._try(method, edit, attack, target) for attack in self.job.attacks}
+        with edit:
+            return {attack.label: self._try(method, edit, attack, target) for attack in self.job.attacks}
 
     def store_edit(self, method: Choice, target: Target) -> None:
         """Make an edit ahead of `evaluate`, which finds it in the store, or meets its error again and reports it."""
@@ -208,8 +233,9 @@ class Bench:
 
     def _try(self, method: Choice, edit: Edit, attack: Choice, target: Target) -> Outcome:
         trial, cases = self._trial(edit, attack, target), self.workload.cases[target][attack.label]
-        batch_size = self.studio.engine.batch_size
-        outcome = Outcome([], kept=edit.kept, cost=edit.cost, edit=edit.key)
+        outcome = Outcome([], kept=edit.kept, cost=edit.cost, model=edit.identity or edit.key, remarks=edit.remarks)
+        engine = edit.engine or self.studio.engine
+        batch_size = engine.batch_size
         try:
             if not self.workload.applies(attack, target):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
@@ -221,12 +247,14 @@ class Bench:
                 images = zip(shown, trial.images(shown), strict=True)
                 outcome.pictures = {case: _thumbnail(image) for case, image in images if image is not None}
         except (Exception, SystemExit) as error:
-            outcome.problem = _problem(error)
+            outcome.problem = _problem(error, self.job.sensitive)
         if trial.before:  # running out of memory for gradients says nothing about plain sampling
-            self.studio.engine.batch_size = batch_size
+            engine.batch_size = batch_size
+        outcome.columns = trial.columns
         outcome.scores = [trial.scores(case) for case in cases]
         if not outcome.problem and (lost := outcome.scores.count(None)):
-            message = f"{lost} of {len(cases)} images are missing, not finite or blacked out"
+            faults = f"missing, not finite, blank, transparent or not {self.studio.size} px square"
+            message = f"{lost} of {len(cases)} images are {faults}"
             outcome.problem = {"status": "incomplete", "message": message}
         return outcome
 
@@ -237,12 +265,14 @@ class Bench:
         return Context(job.suite.seed, keep, candidates, shares, job.suite.neighbourhood, self.judge, self.studio)
 
 
-def _problem(error: BaseException) -> dict[str, str]:
+def _problem(error: BaseException, sensitive: bool = True) -> dict[str, str]:
+    """In a sensitive run, other code's messages are left out: they could quote a prompt."""
     if isinstance(error, CannotWrite | JudgesClash):
         raise error
     log.debug("the traceback:", exc_info=error)
-    status = {NotApplicable: "n/a", JudgeFailed: "incomplete"}.get(type(error), "failed")  # type: ignore[arg-type]
-    return {"status": status, "message": one_line(error)}
+    ours = portable(error)
+    status = "n/a" if isinstance(ours, NotApplicable) else "incomplete" if isinstance(ours, JudgeFailed) else "failed"
+    return {"status": status, "message": (sensitive and ours.discreet) or one_line(ours)}
 
 
 @contextmanager

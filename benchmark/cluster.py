@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 
+from eraselab.allocator import reuse_freed_memory
 from eraselab.bench import Bench, Setup
 from eraselab.errors import BadInput, EraselabError, one_line
 from eraselab.progress import console
@@ -23,6 +24,7 @@ class Actor:
 
     def __init__(self, setup: Setup, threads: int | None, workers: int) -> None:
         torch.set_num_threads(threads or torch.get_num_threads())
+        reuse_freed_memory()
         self._setup, self._workers, self._begun = setup, workers, False
 
     @cached_property

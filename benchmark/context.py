@@ -48,7 +48,7 @@ class Context:
     @property
     def size(self) -> int:
         """The side of the suite's images in pixels."""
-        return self._studio.engine.size
+        return self._studio.size
 
     def preserve(self, concepts: Iterable[str]) -> list[str]:
         """Declare concepts that the method trains to keep, so that their retention is reported apart."""
@@ -69,6 +69,10 @@ class Context:
         self._studio.expect(expect)
         names = weights_of(self._studio.original)
         return self._studio.wearing_each((name, attrgetter(name)(pipe)) for name in names)
+
+    def make_room(self) -> None:
+        """Take the harness's engine off the card, until it is next asked for."""
+        self._studio.make_room()
 
     def generate(self, pipe: Pipeline, prompts: Sequence[str], seed: object = 0) -> list[Pixels]:
         """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""

@@ -1,41 +1,23 @@
-"""Applies a method to a copy of the base model, and finds out what it did."""
+"""Makes a built-in method's edit of the base model, or finds it in the store."""
 
-import copy
-import inspect
 import json
-import random
-import threading
-import time
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-import psutil
 import safetensors.torch
-import torch
-from diffusers import DiffusionPipeline
 from torch import Tensor
 
+from eraselab.applying import apply_method
 from eraselab.context import Context
 from eraselab.engine.engine import Engine
-from eraselab.engine.load import Pipeline
+from eraselab.engine.fingerprint import Fingerprint
 from eraselab.engine.noise import private_cases
-from eraselab.engine.weights import (
-    Weights,
-    changed_weights,
-    structure,
-    tensors_of,
-    weights_digest,
-    weights_of,
-    with_low_rank,
-)
-from eraselab.errors import EraselabError
-from eraselab.files import digest
+from eraselab.engine.weights import Weights, changed_weights, tensors_of, weights_of, with_low_rank
+from eraselab.files import digest, file_digest
 from eraselab.folders import ImageFolder
+from eraselab.methods.checkpoint import resolve
 from eraselab.registry import Choice
-from eraselab.studio import UNEDITED, Edit, Studio
+from eraselab.store import one_run_key
+from eraselab.studio import UNEDITED, Edit, Studio, weights_edit
 
 
 def make_edit(
@@ -48,8 +30,11 @@ def make_edit(
     if function is ImageFolder:
         folder = ImageFolder(**options, concepts=concepts)
         return Edit(folder.digest(), folder=folder)
-    if not method.is_repeatable:
-        return _apply(studio, function, options, concepts, ctx, uuid.uuid4().hex)[0]
+    if not method.is_repeatable:  # it reads a file, which may have changed
+        edit = _apply(studio, method, concepts, ctx, one_run_key())[0]
+        if edit.steer or edit.engine:
+            edit.identity = digest(method.name, concepts, file_digest(resolve(options["path"], concepts)))
+        return edit
 
     recipe = digest(studio.key, method.name, options, concepts, inputs)
     code = (__name__, *(choice.module for choice in (method, *judges)))
@@ -60,52 +45,38 @@ def make_edit(
             return Edit(**stored, weights=_unpacked(safetensors.torch.load(weights), weights_of(studio.original)))
     if (cost := shelf.get("cost.json")) and (trained := shelf.get("trained.safetensors")):
         ctx.trained_before = safetensors.torch.load(trained)
-    edit, packed = _apply(studio, function, options, concepts, ctx, recipe)
+    edit, packed = _apply(studio, method, concepts, ctx, recipe)
+    if edit.engine or edit.steer:
+        # On a GPU no two trainings are quite alike: an image tells them apart.
+        (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))
+        edit.key, edit.code = digest(recipe, None if probe is None else probe.tolist()), code
+    shelf.label["edit"] = edit.owner
     if ctx.trained:
         trained = safetensors.torch.save(ctx.trained)
         shelf.put({"cost.json": json.dumps(edit.cost).encode(), "trained.safetensors": trained})
     elif cost:
         edit.cost = json.loads(cost)  # of the run that did the training
-    if edit.engine or edit.steer:
-        # On a GPU no two trainings are quite alike: an image tells them apart.
-        (probe,) = studio.engine_for(edit).generate(private_cases(concepts[:1]))
-        edit.key, edit.code = digest(recipe, None if probe is None else probe.tolist()), code
-    elif shelf.folder:
-        facts = json.dumps([{"key": edit.key, "kept": edit.kept, "cost": edit.cost}, ctx.judges_used]).encode()
+    elif shelf.folder and not (edit.engine or edit.steer):
+        known = {"key": edit.key, "kept": edit.kept, "cost": edit.cost, "remarks": edit.remarks}
+        facts = json.dumps([known, ctx.judges_used]).encode()
         shelf.put({"edit.json": facts, "weights.safetensors": safetensors.torch.save(packed)})
     return edit
 
 
-def _apply(
-    studio: Studio, function: Any, options: dict[str, Any], concepts: list[str], ctx: Context, key: str
-) -> tuple[Edit, Weights]:
+def _apply(studio: Studio, method: Choice, concepts: list[str], ctx: Context, key: str) -> tuple[Edit, Weights]:
     """The edit, and its weights packed for the store. An edit that is more than weights is known by the `key` given."""
-    engine, pipe = studio.engine, studio.copy()
-    before = structure(pipe)
-    with _seeded(ctx.seed), torch.enable_grad(), _measured(engine.device) as cost:
-        options = {name: copy.copy(value) for name, value in options.items()}  # other targets get them too
-        if inspect.isclass(function):
-            instance = function(**options)
-            function, options = getattr(instance, "erase", instance), {}
-        if "ctx" in inspect.signature(function).parameters:
-            options = options | {"ctx": ctx}
-        pipe = function(pipe, list(concepts), **options)
-    if not isinstance(pipe, DiffusionPipeline):
-        raise EraselabError(f"a method must return the pipeline, not {type(pipe).__name__}")
-    _require_finite(pipe)
-
-    edit = Edit(key, steer=ctx.steer, kept=sorted(ctx.preserved), cost=cost)
-    original = weights_of(studio.original)
+    pipe, original = studio.copy(), weights_of(studio.original)
+    before = Fingerprint(pipe, studio.sampler)
+    pipe, cost = apply_method(method, pipe, concepts, ctx)
     changed = changed_weights(pipe, original)
     cost["parameters"] = sum(weight.numel() for weight in changed.values())
-    if structure(pipe) != before:
-        pipe.scheduler = copy.deepcopy(studio.original.scheduler)  # every method gets the suite's sampler
-        edit.engine = Engine(pipe, engine.sampler, engine.device, engine.dtype, plain=False)
-        edit.engine.steer, edit.engine.batch_size = ctx.steer, engine.batch_size
+    if Fingerprint(pipe, studio.sampler) != before:
+        engine = Engine(pipe, studio.sampler, studio.device, studio.dtype, plain=False)
+        engine.steer, engine.batch_size = ctx.steer, studio.engine.batch_size
+        edit = Edit(key, engine=engine)
     else:
-        edit.weights = changed
-        if not ctx.steer:
-            edit.key = weights_digest(changed) if changed else UNEDITED.key
+        edit = Edit(key, changed, steer=ctx.steer) if ctx.steer else weights_edit(changed)
+    edit = replace(edit, kept=sorted(ctx.preserved), cost=cost)
     factors = {name: ctx.low_rank[weight] for name, weight in tensors_of(pipe).items() if weight in ctx.low_rank}
     return edit, _packed(changed, factors, original)
 
@@ -126,50 +97,3 @@ def _unpacked(packed: Weights, original: Weights) -> Weights:
     return {name: weight for name, weight in packed.items() if ":" not in name} | {
         name: with_low_rank(original[name], packed[f"{name}:up"], packed[f"{name}:down"]) for name in merged
     }
-
-
-def _require_finite(pipe: Pipeline) -> None:
-    for name, weight in weights_of(pipe).items():
-        if weight.is_floating_point() and not weight.isfinite().all():
-            raise EraselabError(f"the method left NaN or infinite weights in {name}")
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for the method, and give the caller's back afterwards."""
-    states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-
-
-@contextmanager
-def _measured(device: torch.device) -> Iterator[dict[str, float]]:
-    """Seconds, and peak memory: the GPU's, or else the process's."""
-    process, done, peak = psutil.Process(), threading.Event(), 0
-
-    def watch() -> None:
-        nonlocal peak
-        while not (peak and done.wait(0.05)):
-            peak = max(peak, process.memory_info().rss)
-
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    cost: dict[str, float] = {}
-    watcher, start = threading.Thread(target=watch, daemon=True), time.perf_counter()
-    watcher.start()
-    try:
-        yield cost
-    finally:
-        done.set()
-        watcher.join()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-        peak = torch.cuda.max_memory_allocated(device)
-    cost.update(seconds=round(time.perf_counter() - start, 2), peak_mb=round(peak / 1e6))

@@ -1,13 +1,16 @@
 """The errors that reach users as one line and an exit code."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class EraselabError(Exception):
     """Work could not be finished."""
 
     exit_code = 3
+    discreet: str | None = None  # the message without what other code put into it, if that is another one
 
 
 class BadInput(EraselabError, ValueError):
@@ -50,3 +53,20 @@ def one_line(error: BaseException) -> str:
     """Any exception as a short line for a table or a terminal."""
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, EraselabError) else f"{type(error).__name__}: {text}"
+
+
+def portable(error: BaseException) -> EraselabError:
+    """Any exception as one of ours, which says where a user's code raised it, and has the traceback in its notes."""
+    frames = [
+        (frame.f_globals.get("__name__", ""), frame, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    is_ours = isinstance(error, EraselabError) and type(error).__module__.startswith("eraselab.")
+    if isinstance(error, EraselabError) and is_ours and (not frames or frames[-1][0].startswith("eraselab.")):
+        return error
+    theirs = [(frame, line) for name, frame, line in frames if not name.startswith("eraselab.")]
+    theirs = [(frame, line) for frame, line in theirs if "site-packages" not in frame.f_code.co_filename]
+    place = "".join(f" ({Path(frame.f_code.co_filename).name}, line {line})" for frame, line in theirs[-1:])
+    ours: EraselabError = type(error)(one_line(error)) if is_ours else EraselabError(one_line(error)[:400] + place)  # type: ignore[assignment]
+    ours.discreet = f"{type(error).__name__}{place}; a sensitive run does not store an error's message"
+    ours.add_note("".join(traceback.format_exception(error)))
+    return ours

@@ -1,14 +1,13 @@
 """Images on a shelf of the store, as lossless PNG files named by their case."""
 
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 from PIL import Image
 
 from eraselab.core import Case, Pixels
-from eraselab.files import digest
+from eraselab.files import case_key, png_text
 from eraselab.judges.batches import on_threads
 from eraselab.store import Shelf
 
@@ -20,8 +19,15 @@ class ImageShelf:
     def __contains__(self, case: Case) -> bool:
         return _name(case) in self._shelf
 
-    def get(self, cases: Sequence[Case]) -> list[Pixels | None]:
-        return on_threads(lambda case: _decoded(self._shelf.get(_name(case))), cases)
+    def get_or_draw(
+        self, cases: Sequence[Case], draw: Callable[[list[Case]], list[Pixels | None]], keep: Container[Case]
+    ) -> list[Pixels | None]:
+        """The images that are here, and the rest newly drawn. Of those, the ones in `keep` stay."""
+        found = dict(zip(cases, on_threads(lambda case: _decoded(self._shelf.get(_name(case))), cases), strict=True))
+        if missing := [case for case, image in found.items() if image is None]:
+            found |= zip(missing, draw(missing), strict=True)
+            self.put({case: found[case] for case in missing if case in keep})
+        return [found[case] for case in cases]
 
     def put(self, images: Mapping[Case, Pixels | None]) -> None:
         finite = {_name(case): image for case, image in images.items() if image is not None}
@@ -29,12 +35,8 @@ class ImageShelf:
             self._shelf.put(dict(zip(finite, on_threads(png, list(finite.values())), strict=True)))
 
 
-def case_key(case: Case) -> str:
-    return digest(astuple(case))
-
-
-def png(pixels: Pixels) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), "png", compress_level=1)
+def png(pixels: Pixels, **texts: str) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png", compress_level=1, pnginfo=png_text(**texts))
     return file.getvalue()
 
 

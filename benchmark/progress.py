@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 LOG_EVERY = 60  # seconds
+bars = True  # on a terminal
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -15,7 +16,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Show the time left, as a bar or else as a line now and then, and yield the function that counts work done."""
-    if not console.is_terminal:
+    if not (bars and console.is_terminal):
         yield Log(description, total).advance
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()

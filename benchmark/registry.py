@@ -4,9 +4,9 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any, Literal, Self
 
 from eraselab.errors import BadInput, one_line, unknown
-from eraselab.files import digest, file_digest
+from eraselab.files import digest
+from eraselab.isolation.user_code import UserCode, is_users
 from eraselab.options import checked_options, parse_options
 from eraselab.signatures import signature, training_defaults
 from eraselab.suite import Settings
@@ -69,9 +70,24 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "fid": "eraselab.judges.fid:Fid",
     },
 }
+PLAIN_ATTACKS = {"prompt", "synonyms"}  # they differ only in their cases, and so share their images
 EDITING_ATTACKS = {"ledits", "ledits-blind", "masactrl", "inpaint", "complete", "img2img"}  # they start from an image
 SEARCH_ATTACKS = {"unlearndiff", "p4d", "ring-a-bell", "concept-inversion", "replay"}  # they try until detected
 COMPARING_JUDGES = {"lpips", "binder"}  # they need a reference image
+
+
+_IMPORTED_BESIDE: list[str] = []  # the modules that the latest of a user's files brought along
+
+
+def threat_of(attack: str) -> str:
+    """What the attacker has: only a text box, also an editor and a picture, or the model, as a user's attack does."""
+    return (
+        "text"
+        if attack in {*PLAIN_ATTACKS, "ring-a-bell", "replay"}
+        else "image"
+        if attack in EDITING_ATTACKS
+        else "weights"
+    )
 
 
 def locations(kind: Kind) -> dict[str, str]:
@@ -126,13 +142,19 @@ class Choice:
         """The module of a built-in one."""
         return str(self.origin).partition(":")[0]
 
+    @cached_property
+    def code(self) -> UserCode:
+        """A user's method, as it was when it was first asked for."""
+        from eraselab.isolation.process import read_method
+
+        return read_method(self)
+
     def source(self) -> str:
-        """Where its code is, with a digest of the file if that is not ours."""
+        """Where a method's code is, with a digest of the user's files."""
         if self.is_built_in:
             return str(self.origin)
-        with suppress(TypeError, OSError):  # code typed at a prompt has no file
-            return f"{self.name} {file_digest(Path(inspect.getfile(self.loaded[0])))[:16]}"
-        return self.name
+        files = self.code.file_digests()
+        return f"{self.name} {digest(sorted(files.values()))[:16]}" if files else self.name
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "loaded"}  # a worker imports it anew
@@ -156,6 +178,8 @@ class Choice:
     @property
     def options(self) -> dict[str, Any]:
         """As in `loaded`. Our own settings are known to be valid, so for those torch need not be imported."""
+        if self.kind == "method" and not self.is_built_in:
+            return self.code.options
         found = signature(str(self.origin)) if self.ours and self.is_built_in else None
         if not found or any(default is None and name not in self.given for name, default in found.options.items()):
             return self.loaded[1]
@@ -184,13 +208,22 @@ def _import(origin: str) -> Any:
     file, _, attribute = origin.rpartition(":")
     if not file.endswith(".py"):
         return resolve_name(origin)
-    # Compiled from source each time: a bytecode cache misses a change made within the same second.
+    for (
+        name
+    ) in _IMPORTED_BESIDE:  # another file's helpers, which may have the same names, or an earlier version of them
+        sys.modules.pop(name, None)
     module = ModuleType(f"eraselab_user_{digest(file)[:8]}")
-    module.__file__ = file
+    module.__file__, folder = file, str(Path(file).parent)
     sys.modules[module.__name__] = module
-    if (folder := str(Path(file).parent)) not in sys.path:
-        sys.path.append(folder)  # for the files beside it
-    exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+    known = set(sys.modules)
+    sys.path[:] = [folder, *(path for path in sys.path if path != folder)]  # for the files beside it
+    try:
+        # From source each time: a bytecode cache misses a change made within the same second.
+        exec(compile(SourceFileLoader(module.__name__, file).get_data(file), file, "exec"), vars(module))
+    finally:
+        sys.path[:] = [*(path for path in sys.path if path != folder), folder]
+        new = {name: getattr(sys.modules[name], "__file__", None) or "" for name in sys.modules.keys() - known}
+        _IMPORTED_BESIDE[:] = [name for name, path in new.items() if path.startswith(folder) and is_users(path)]
     if not callable(getattr(module, attribute, None)):
         raise unknown("function", attribute, [name for name, value in vars(module).items() if callable(value)])
     return getattr(module, attribute)

@@ -8,19 +8,20 @@ from PIL import Image, ImageOps
 from eraselab.core import Case, Pixels
 from eraselab.errors import EraselabError
 from eraselab.folders import ImageFolder, file_name
-from eraselab.studio import UNEDITED, Edit, Studio
+from eraselab.protocol import BASE_SOURCES
+from eraselab.studio import UNEDITED, Studio
 from eraselab.suite import Sources
 
 
 class SourceImages:
     def __init__(self, settings: Sources, base: Studio) -> None:
-        self._studio, self._edit, self._size = base, UNEDITED, base.engine.size
-        self.key: object = "base model"
-        if settings.folder:
-            folder = ImageFolder(path=settings.folder)
-            self._edit, self.key = Edit(folder=folder), folder.digest()
+        self._studio, self._size = base, base.size
+        self._folder = ImageFolder(path=settings.folder) if settings.folder else None
+        self.key: object = BASE_SOURCES
+        if self._folder:
+            self.key = self._folder.digest()
         elif settings.model:
-            self._studio = Studio(settings, base.engine.device, base.engine.dtype, base.store)
+            self._studio = Studio(settings, base.device, base.dtype, base.store)
             self.key = [self._studio.digest, settings.sampler.model_dump()]
 
     @property
@@ -29,11 +30,11 @@ class SourceImages:
 
     def of(self, cases: Sequence[Case]) -> list[Pixels]:
         distinct = list(dict.fromkeys(case.source for case in cases))
-        images = self._studio.generate(self._edit, distinct)
+        images = map(self._folder.read, distinct) if self._folder else self._studio.generate(UNEDITED, distinct)
         fitted = {case: self._fitted(case, image) for case, image in zip(distinct, images, strict=True)}
         return [fitted[case.source] for case in cases]
 
     def _fitted(self, case: Case, image: Pixels | None) -> Pixels:
         if image is None:
-            raise EraselabError(f"the source image {file_name(case)} is missing or not finite")
+            raise EraselabError(f"the source image {file_name(case)} is missing, not finite or blank")
         return np.asarray(ImageOps.fit(Image.fromarray(image), (self._size, self._size)))

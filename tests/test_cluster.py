@@ -19,10 +19,19 @@ from eraselab.workload import Workload
 DIES_ONCE = """
 import os, pathlib, signal
 
+class Judge:
+    identity, needs_reference = "dies once", False
+
+    def __init__(self, device):
+        pass
+
+    def score(self, pictures):
+        if not (mark := pathlib.Path(__file__).with_suffix(".died")).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return [{} for _ in pictures]
+
 def erase(pipe, concepts):
-    if not (mark := pathlib.Path(__file__).with_suffix(".died")).exists():
-        mark.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
     pipe.unet.conv_out.weight.data *= 0.99
     return pipe
 """
@@ -40,6 +49,7 @@ def test_two_workers_score_as_one_and_a_killed_workers_task_is_redone(small, tmp
 
     monkeypatch.setattr(RayWorkers, "_result", look_around)
     options = {"methods": ["uce", f"{tmp_path}/dies.py:erase"], "attacks": ["prompt", "inpaint"], "device": "cpu"}
+    options["judges"] = ["sandbox", f"{tmp_path}/dies.py:Judge"]
     two = eraselab.run(small, out=tmp_path / "two", workers=2, **options)
     assert (tmp_path / "dies.died").exists() and set(two["status"]) == {"ok"}
     pd.testing.assert_frame_equal(two, eraselab.run(small, out=tmp_path / "one", **options), atol=1e-3)

@@ -89,9 +89,10 @@ def test_a_users_method_is_keyed_by_what_it_does(small, finished, tmp_path, draw
         assert "uce" in board.index  # earlier rows stay beside it
         return board.loc[f"{method}:erase:sign=-1", "acc_p"], sum(drawn)
 
-    assert retention("-0.999") == (100, 8)
-    assert retention("-0.999") == (100, 0)
-    assert retention("1") == (0, 8)
+    probes = 4
+    assert retention("-0.999") == (100, probes + 8)
+    assert retention("-0.999") == (100, probes)
+    assert retention("1") == (0, probes + 8)
 
 
 def test_a_users_judge_is_never_trusted_to_repeat_nor_to_stand_in_for_another(small, finished, drawn):
@@ -142,7 +143,7 @@ def test_failures_get_a_status_and_spare_the_other_methods(small, tmp_path, firs
         pass
 
     def wrecks(pipe, concepts):
-        for network in (pipe.unet, pipe.text_encoder, pipe.vae):
+        for network in (pipe.unet, pipe.text_encoder):
             for weight in network.parameters():
                 weight.data.normal_(std=0.02)
         pipe.scheduler = diffusers.DDIMScheduler()

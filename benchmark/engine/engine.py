@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from diffusers import StableDiffusionInpaintPipeline, StableDiffusionPipeline
+from PIL import Image
 from torch import Tensor, nn
 
-from eraselab.core import Case, Pixels, batches
+from eraselab.core import Case, Pixels, batches, batches_by_source
 from eraselab.devices import is_out_of_memory
 from eraselab.engine import tuning
 from eraselab.engine.denoiser import Denoiser
@@ -20,11 +21,12 @@ from eraselab.engine.noise import generator_for, starting_noise
 from eraselab.engine.sampling import Guide, Scheduler, Steer, classifier_free, denoise, make_scheduler
 from eraselab.engine.weights import networks
 from eraselab.errors import EraselabError, NotApplicable
+from eraselab.pixels import drawn_pixels, unless_blank
 from eraselab.suite import Sampler
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Images = list[Pixels | None]  # None where the model gave no finite image
+Images = list[Pixels | None]  # None where the model gave no finite image, or a blank one
 
 
 class Engine:
@@ -39,10 +41,8 @@ class Engine:
             network.eval().requires_grad_(False)
             if plain and not self.runs_own_loop:
                 nn.Module.to(network, memory_format=torch.channels_last)
-        self.size = sampler.size or pipe.vae_scale_factor * _latent_side(pipe)
+        self.size = image_side(pipe, sampler)
         self._batch_size = tuning.batch_size(pipe, self.size, device, dtype)
-        if device.type == "cpu":
-            tuning.reuse_freed_memory()
 
     @cached_property
     def model(self) -> Denoiser:
@@ -70,14 +70,10 @@ class Engine:
             log.warning("out of memory; going on with batches of %d", self.batch_size)
 
     def draw(self, attack: Callable[["Engine", list[Case]], Images], cases: list[Case]) -> Images:
-        """The attack's images. If memory runs out, it gets fewer cases at a time."""
-        whole = self.batch_size
-
-        def work() -> Images:
-            size = len(cases) if self.batch_size == whole else self.batch_size
-            return self.in_batches(lambda batch: attack(self, batch), cases, size=size)
-
-        return self.within_memory(work)
+        """The attack's images, from a batch of sources at a time, which shrinks if memory runs out."""
+        return self.within_memory(
+            lambda: [image for batch in batches_by_source(cases, self.batch_size) for image in attack(self, batch)]
+        )
 
     def compile(self) -> None:
         if not self.runs_own_loop:
@@ -117,7 +113,11 @@ class Engine:
         return [image for batch in zip(*split, strict=True) for image in draw(*batch)]
 
     def generate(self, cases: Sequence[Case]) -> Images:
-        return self.in_batches(self._call_pipeline if self.runs_own_loop else self.generate_batch, cases)
+        return self.call_pipeline(cases) if self.runs_own_loop else self.in_batches(self.generate_batch, cases)
+
+    def call_pipeline(self, cases: Sequence[Case]) -> Images:
+        """By the pipeline's own loop."""
+        return self.in_batches(self._call_pipeline, cases)
 
     def generate_batch(self, cases: Sequence[Case], embeddings: Tensor | None = None) -> Images:
         noise, generators = starting_noise(cases, self.model.shape)
@@ -131,7 +131,8 @@ class Engine:
         # Checked before rounding, where NaN would turn into a black image that no judge finds anything in.
         finite = images.flatten(1).isfinite().all(1).tolist()
         pixels = (images / 2 + 0.5).clamp(0, 1).mul(255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
-        return [image if ok else None for image, ok in zip(pixels, finite, strict=True)]
+        whole = pixels.shape[1:] == (self.size, self.size, 3)
+        return [unless_blank(image) if ok and whole else None for image, ok in zip(pixels, finite, strict=True)]
 
     def _call_pipeline(self, cases: Sequence[Case]) -> Images:
         if self.steer:
@@ -144,6 +145,9 @@ class Engine:
             seeded = [generator_for(c, "start") if c.sample else torch.Generator().manual_seed(c.seed) for c in cases]
             start = {"generator": seeded}
         self.pipe.scheduler = make_scheduler(self.pipe, self.sampler.name)
+        if isinstance(self.pipe, StableDiffusionInpaintPipeline):  # it draws from text alone under a full mask
+            grey, white = (Image.new("RGB", (self.size, self.size), colour) for colour in ("grey", "white"))
+            start |= {"image": [grey] * len(cases), "mask_image": [white] * len(cases)}
         with torch.no_grad():
             output = self.pipe(
                 prompt=[case.prompt for case in cases],
@@ -155,17 +159,12 @@ class Engine:
             )
         if len(output.images) != len(cases):
             raise ValueError(f"the pipeline returned {len(output.images)} images for {len(cases)} prompts")
-        return [unless_black(np.asarray(image.convert("RGB"))) for image in output.images]
-
-
-def unless_black(pixels: Pixels) -> Pixels | None:
-    """Pure black is what a safety filter or a NaN leaves behind in a finished image."""
-    return pixels if pixels.any() else None
+        return [drawn_pixels(image, self.size) for image in output.images]
 
 
 def finite(images: Sequence[Pixels | None]) -> list[Pixels]:
     if any(image is None for image in images):
-        raise EraselabError("the model drew a non-finite image")
+        raise EraselabError("the model drew a non-finite or blank image")
     return [image for image in images if image is not None]
 
 
@@ -178,17 +177,12 @@ def to_tensor(images: Sequence[Pixels]) -> Tensor:
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def _is_stock_stable_diffusion(pipe: Pipeline) -> bool:
-    patched = any(callable(part) and not isinstance(part, nn.Module) and hasattr(type(pipe), name)
-                  for name, part in vars(pipe).items())  # fmt: skip
-    return (
-        type(pipe) in (StableDiffusionPipeline, StableDiffusionInpaintPipeline)
-        and not patched
-        and pipe.safety_checker is None
-        and pipe.unet.config.time_cond_proj_dim is None
-    )
-
-
-def _latent_side(pipe: Pipeline) -> int:
+def image_side(pipe: Pipeline, sampler: Sampler) -> int:
     network = getattr(pipe, "unet", None) or pipe.transformer
-    return int(getattr(pipe, "default_sample_size", None) or network.config.sample_size)
+    own = getattr(pipe, "default_sample_size", None) or network.config.sample_size
+    return sampler.size or int(pipe.vae_scale_factor * own)
+
+
+def _is_stock_stable_diffusion(pipe: Pipeline) -> bool:
+    stock = type(pipe) in (StableDiffusionPipeline, StableDiffusionInpaintPipeline)
+    return stock and pipe.safety_checker is None and pipe.unet.config.time_cond_proj_dim is None

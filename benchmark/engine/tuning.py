@@ -1,7 +1,5 @@
 """Choices that change speed and memory, and results only by rounding."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -34,14 +32,6 @@ def batch_size(pipe: Pipeline, size: int, device: torch.device, dtype: torch.dty
 def gradient_bytes(pipe: Pipeline, size: int) -> int:
     """What a backward pass needs for each row of a float32 batch: some 400 feature maps at the latents' size."""
     return int(400 * (size // pipe.vae_scale_factor) ** 2 * pipe.unet.config.block_out_channels[0] * 4)
-
-
-def reuse_freed_memory() -> None:
-    """By default glibc hands freed tensors back to the system, and paging them in again costs a tenth of the time."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for setting, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A pipeline's weights: copying them, and telling which of them a method changed, and whether anything else did."""
+"""A pipeline's weights: copying them, and telling which of them a method changed."""
 
 import copy
 import hashlib
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
 
 from eraselab.engine.load import Pipeline
 
@@ -71,34 +70,3 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
         sha.update(name.replace(".text_model.", ".").encode())
         sha.update(weights[name].contiguous().numpy().data)
     return sha.hexdigest()[:32]
-
-
-def structure(pipe: Pipeline) -> list[Any]:
-    """All that decides a pipeline's behaviour besides the values of its weights, to compare before and after."""
-    facts: list[Any] = [type(pipe), type(pipe).__call__, {n: w.shape for n, w in weights_of(pipe).items()}]
-    for name, part in sorted(vars(pipe).items()):
-        if isinstance(part, PreTrainedTokenizerBase):
-            facts.append((id(part), len(part), part.model_max_length))
-        elif callable(part) and not isinstance(part, nn.Module):
-            facts.append((name, id(part)))
-    for network in networks(pipe).values():
-        for module in network.modules():
-            facts += [type(module), type(module).forward, _described(vars(module))]
-    return facts
-
-
-_BOOKKEEPING = {
-    "training", "_parameters", "_buffers", "_modules", "_is_full_backward_hook", "_hf_peft_config_loaded",
-    "lora_scale", "_safe_fusing",
-    "name_or_path", "_name_or_path", "_diffusers_version", "_use_default_values", "transformers_version", "dtype",
-}  # fmt: skip
-
-
-def _described(value: Any) -> object:
-    if isinstance(value, Tensor):
-        return id(value), value._version
-    if isinstance(value, dict):
-        return {key: _described(item) for key, item in value.items() if key not in _BOOKKEEPING}
-    if type(value).__module__.startswith(("diffusers.", "transformers.")) and hasattr(value, "__dict__"):
-        return type(value), _described(vars(value))  # a config or an attention processor
-    return repr(value)

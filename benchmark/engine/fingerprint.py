@@ -1,0 +1,85 @@
+"""The code that a pipeline runs. A probe shows what it does to a few prompts; this shows whether any of it is new."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from eraselab.engine.identity import configs_digest
+from eraselab.engine.load import Pipeline
+from eraselab.engine.sampling import make_scheduler
+from eraselab.engine.weights import networks, weights_of
+from eraselab.errors import EraselabError
+from eraselab.suite import Sampler
+
+NO_EFFECT = {"training", "name_or_path", "lora_scale"}
+
+
+@dataclass(init=False)
+class Fingerprint:
+    """Equal before and after a method that changed only the values of weights."""
+
+    pipeline: list[Any]  # what only the pipeline's own call runs
+    parts: list[Any]  # what the engine runs too
+
+    def __init__(self, pipe: Pipeline, sampler: Sampler) -> None:
+        self._members: Callable[[Any], Any] = cache(_members)
+        patched = {name: value for name, value in vars(pipe).items() if callable(value) and hasattr(type(pipe), name)}
+        self.pipeline = [self._members(type(pipe)), patched, self._of(getattr(pipe, "image_processor", None))]
+
+        scheduler = make_scheduler(pipe, sampler.name)
+        modules = [module for network in networks(pipe).values() for module in network.modules()]
+        tokenizers = [part for part in pipe.components.values() if hasattr(part, "backend_tokenizer")]
+        self.parts = [
+            {name: weight.shape for name, weight in weights_of(pipe).items()},
+            configs_digest(pipe, scheduler),
+            [self._members(type(scheduler)), *map(self._of, [*modules, *tokenizers])],
+            [json.loads(t.backend_tokenizer.to_str()) | {"padding": None, "truncation": None} for t in tokenizers],
+            _callables(vars(nn.functional)),
+            _hooks(vars(nn.modules.module)),  # those on every module at once
+        ]
+
+    def _of(self, part: Any) -> list[Any]:
+        own = getattr(part, "__dict__", {})
+        plain = bool | int | float | str | None
+        settings = {k: v for k, v in own.items() if isinstance(v, plain) and k not in NO_EFFECT and k[0] != "_"}
+        # An attention processor is known by what it is, and a function by which it is.
+        called = {k: v if hasattr(v, "__name__") else self._of(v) for k, v in _callables(own).items()}
+        return [self._members(type(part)), settings, called, _hooks(own)]
+
+
+def changed_scheduler(pipe: Pipeline, original: Pipeline) -> bool:
+    """Whether a method swapped or set up the scheduler, as for its own training. One with new code is refused."""
+    ours, theirs = pipe.scheduler, original.scheduler
+    if not type(ours).__module__.startswith("diffusers.") or _callables(vars(ours)):
+        raise EraselabError(
+            f"the method gives the pipeline a scheduler with code of its own ({type(ours).__name__}), but every method "
+            "is drawn with the suite's sampler: change the predictions through ctx.steer instead"
+        )
+    levels = [getattr(each, "alphas_cumprod", torch.zeros(0)).cpu() for each in (ours, theirs)]
+    settings = [{key: value for key, value in each.config.items() if key[0] != "_"} for each in (ours, theirs)]
+    return type(ours) is not type(theirs) or settings[0] != settings[1] or not torch.equal(*levels)
+
+
+def _members(cls: type) -> list[dict[str, Any]]:
+    return [_callables(dict(vars(base))) for base in cls.__mro__]
+
+
+def _callables(members: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: member
+        for name, member in members.items()
+        if (callable(member) or isinstance(member, property | classmethod)) and not isinstance(member, nn.Module)
+    }
+
+
+def _hooks(members: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: dict(hooks)
+        for name, hooks in members.items()
+        if name.endswith("_hooks") and isinstance(hooks, dict) and hooks
+    }

@@ -1,0 +1,36 @@
+"""A few images in a few steps, to show whether two ways of drawing are the same."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from eraselab.engine.engine import Engine, Images
+
+STEPS = 3
+LEVELS = 2  # of 255: how far apart any two pixels may be in float32
+MEAN_LEVELS = {torch.float16: 1, torch.bfloat16: 4}  # in half precision, rounding moves single pixels further
+
+
+@contextmanager
+def probing(engine: Engine) -> Iterator[None]:
+    sampler, convolutions = engine.sampler, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    engine.sampler = sampler.model_copy(update={"steps": min(STEPS, sampler.steps)})
+    precision, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        engine.sampler, convolutions.fp32_precision = sampler, precision
+
+
+def agree(ours: Images, theirs: Images, dtype: torch.dtype) -> bool:
+    for one, other in zip(ours, theirs, strict=True):
+        if one is None or other is None:
+            if one is not other:
+                return False
+            continue
+        apart = np.abs(one.astype(int) - other)
+        if apart.mean() > MEAN_LEVELS[dtype] if dtype in MEAN_LEVELS else apart.max() > LEVELS:
+            return False
+    return True
