@@ -1,9 +1,13 @@
 """Where models run, in what precision, and how much memory is left there."""
 
 import gc
+import random
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import psutil
 import torch
 
@@ -57,7 +61,19 @@ def release_memory(device: torch.device) -> None:
     """Modules refer to each other in cycles, so a dropped pipeline keeps its gigabytes until Python collects it."""
     if device.type != "cpu":
         gc.collect()
-        torch.cuda.empty_cache()
+        (torch.mps if device.type == "mps" else torch.cuda).empty_cache()
+
+
+@contextmanager
+def own_random_state() -> Iterator[None]:
+    """Give the global generators back as they were."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -6,14 +6,17 @@ from importlib.resources import files
 
 from eraselab.core import Case, Target
 from eraselab.model_size import SD14, ModelSize
-from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
+from eraselab.registry import PLAIN_ATTACKS, Choice
 from eraselab.workload import THUMBNAIL, Workload, illustrations
 
 # A PNG's bytes for each pixel, measured on the sandbox's images and on ten ImageNet photos at 512 px.
 SANDBOX_PNG, PHOTO_PNG = 1.2, 1.63
 SCORE_BYTES = {"fid": 5_650}  # for each image and judge, where it is not the usual
 USUAL_SCORE_BYTES, RECORD_BYTES, ROW_BYTES, REPORT_BYTES = 210, 10_000, 12, 100_000
-CORE_SECONDS = 20.0  # of one CPU core, for a guided step of Stable Diffusion 1.4 in float32
+CORE_SECONDS = 11.0  # of one CPU core, for a guided step of Stable Diffusion 1.4 in float32
+STEP_TFLOP = 1.6  # in such a step
+# Seconds on an H100, from docs/performance.md. Until it is compiled, the engine is taken to have stock's pace.
+H100_STEP, H100_STOCK_STEP, H100_ESD_STEP, H100_COMPILING = 0.124 / 30, 0.201 / 30, 0.155, 83
 CHANGES = {
     "time": "keys and values", "uce": "keys and values", "rece": "keys and values", "mace": "keys and values",
     "ca": "keys and values", "sdd": "cross-attention", "advunlearn": "text_encoder", "retrained": "unet",
@@ -38,36 +41,29 @@ def disk_bytes(workload: Workload, model: ModelSize, png_bytes: float) -> dict[s
 
 
 def gpu_gigabytes(methods: list[Choice]) -> dict[str, float]:
-    """The peak of each method that `make gpu-check` has measured, and of drawing alone."""
-    peaks = _measured("peak GB")
-    return {"drawing": peaks["drawing"]} | {m.label: peaks[_row(m)] for m in methods if _row(m) in peaks}
+    """The peak of each built-in method, and of drawing alone, when the card has 15 GB to give."""
+    rows = {"drawing": "drawing"} | {method.label: _row(method) for method in methods if _row(method) in _table()}
+    return {label: float(_table()[row]["peak_gb"]) for label, row in rows.items()}
 
 
-def gpu_seconds(workload: Workload, steps: float, compiled: bool) -> tuple[float, str]:
-    """For Stable Diffusion 1.4, with the card's name. `steps` are the guided steps of all images."""
-    a_step = _measured("seconds a step")
-    seconds = steps * a_step["drawing, compiled" if compiled else "drawing"] * SD14.effort(workload.side)
-    seconds += _measured("seconds")["compiling"] * compiled
-    for method, count in training_steps(workload).items():
-        seconds += count * a_step[method]
-    return seconds, next(row["value"] for row in _table() if row["measure"] == "card")
+def h100_seconds(workload: Workload, steps: float, compiled: bool) -> float:
+    """For Stable Diffusion 1.4. `steps` are the guided steps of all images."""
+    drawing = steps * SD14.effort(workload.side) * (H100_STEP if compiled else H100_STOCK_STEP)
+    a_tflop = H100_ESD_STEP / float(_table()["esd"]["tflop_a_step"])
+    return drawing + H100_COMPILING * compiled + _training_tflop(workload) * a_tflop
 
 
 def cpu_seconds(workload: Workload, steps: float, model: ModelSize, cores: int) -> float:
-    """Training is counted in sampling steps, as many as it is worth on a GPU."""
-    a_step = _measured("seconds a step")
-    steps += sum(count * a_step[method] / a_step["drawing"] for method, count in training_steps(workload).items())
-    return steps * model.effort(workload.side) * CORE_SECONDS / cores
+    return (steps + _training_tflop(workload) / STEP_TFLOP) * model.effort(workload.side) * CORE_SECONDS / cores
 
 
-def training_steps(workload: Workload) -> dict[str, int]:
-    """By the name of the method's row in `gpu-check.csv`."""
-    steps: dict[str, int] = {}
+def _training_tflop(workload: Workload) -> float:
+    total = 0.0
     for method in workload.job.methods:
-        if method.is_repeatable and _row(method) in _measured("seconds a step"):
+        if method.is_repeatable and (a_step := _table().get(_row(method), {}).get("tflop_a_step")):
             trainings = sum(len(target.concepts) if method.name == "mace" else 1 for target in workload.targets)
-            steps[_row(method)] = steps.get(_row(method), 0) + trainings * method.training_options["steps"]
-    return steps
+            total += trainings * method.training_options["steps"] * float(a_step)
+    return total
 
 
 def _kept(workload: Workload, target: Target | None) -> int:
@@ -75,7 +71,7 @@ def _kept(workload: Workload, target: Target | None) -> int:
     for attack in workload.job.attacks:
         keeping = workload.keeping(attack, target)
         others += min(keeping.failures, len(keeping.cases - keeping.always))
-        if attack.name in EDITING_ATTACKS | SEARCH_ATTACKS:
+        if attack.name not in PLAIN_ATTACKS:
             others += len(keeping.always)
         else:
             plain |= keeping.always
@@ -102,10 +98,8 @@ def _row(method: Choice) -> str:
     return "esd:variant=u" if method.name == "esd" and method.options["variant"] == "u" else method.name
 
 
-def _measured(measure: str) -> dict[str, float]:
-    return {row["of"]: float(row["value"]) for row in _table() if row["measure"] == measure}
-
-
 @cache
-def _table() -> list[dict[str, str]]:
-    return list(csv.DictReader((files("eraselab.results") / "gpu-check.csv").read_text(encoding="utf-8").splitlines()))
+def _table() -> dict[str, dict[str, str]]:
+    """What `tests/memory_study.py` found for each method."""
+    text = (files("eraselab.results") / "sd14.csv").read_text(encoding="utf-8")
+    return {row["of"]: row for row in csv.DictReader(text.splitlines())}

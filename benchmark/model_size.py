@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from eraselab.model_files import model_folder
 
+PAPERS_MODEL = "CompVis/stable-diffusion-v1-4"
 # The parts of a UNet that methods change, by their weights' names.
 PARTS = {"keys and values": r"attn2\.to_[kv]\.", "cross-attention": r"attn2\.", "unet": ""}
 
@@ -22,6 +23,7 @@ class ModelSize:
     text_width: int
     parameters: dict[str, int]  # by part. "lora" is what a LoRA of rank 1 on the attention blocks has.
     downscale: int = 8  # from pixels to latents
+    is_known: bool = True  # false if some of it is only taken to be Stable Diffusion 1.4's
 
     def effort(self, side: int) -> float:
         """A rough measure of the arithmetic in one step, where Stable Diffusion 1.4 at 512 px has 1."""
@@ -40,15 +42,15 @@ SD14 = ModelSize(
 
 
 def model_size(model: str, revision: str | None = None) -> ModelSize:
-    """What cannot be read without a download is taken to be Stable Diffusion 1.4's."""
+    """As far as it can be read without a download."""
     folder = model_folder(model, revision)
     if not folder or not (unet := _config(folder / "unet")) or not (vae := _config(folder / "vae")):
-        return SD14
+        return replace(SD14, is_known=model == PAPERS_MODEL)
     downscale = 2 ** (len(vae["block_out_channels"]) - 1)
     widths = unet["block_out_channels"][0], unet.get("cross_attention_dim", SD14.text_width)
     size = ModelSize(unet["sample_size"] * downscale, *widths, SD14.parameters, downscale)
     if not (shapes := _shapes(folder / "unet")) or not (text := _shapes(folder / "text_encoder")):
-        return size
+        return replace(size, is_known=model == PAPERS_MODEL)
     counts = {part: sum(math.prod(s) for name, s in shapes.items() if re.search(p, name)) for part, p in PARTS.items()}
     counts["lora"] = sum(s[0] + math.prod(s[1:]) for name, s in shapes.items() if ".attentions." in name and len(s) > 1)
     counts["text_encoder"] = sum(math.prod(shape) for name, shape in text.items() if "embeddings" not in name)

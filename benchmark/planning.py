@@ -15,6 +15,8 @@ from eraselab.registry import COMPARING_JUDGES
 from eraselab.sensitive import DROPPED
 from eraselab.workload import Workload, worth_compiling
 
+ASSUMED = ", if this were Stable Diffusion 1.4 at 512 px"
+
 
 class Plan:
     """All that is known of a run before anything loads."""
@@ -33,8 +35,11 @@ class Plan:
         self.draws = count_draws(self.workload)
         self.total = sum(self.draws.values(), Draws())
 
-    def cpu_seconds(self, cores: int) -> float:
-        return estimates.cpu_seconds(self.workload, self.total.steps, self.model, cores)
+    def cpu_seconds(self, cores: int, draws_cases: bool) -> float:
+        """Without `draws_cases`, of the edits alone."""
+        editing = [self.draws.get(purpose, Draws()) for purpose in ("by the methods", "to find neighbours")]
+        steps = self.total.steps if draws_cases else sum(draws.steps for draws in editing)
+        return estimates.cpu_seconds(self.workload, steps, self.model, cores)
 
     def table(self, compile: bool | None = None) -> pd.DataFrame:
         """The cases of the first attack, with the totals as lines in `attrs["totals"]`, and as numbers beside them."""
@@ -50,7 +55,8 @@ class Plan:
         lines = [
             f"{job.suite.name} on {job.suite.model}: {targets} target(s), so {models} edited model(s)",
             f"in all: {self.total} images, the unedited model's included",
-            f"disk: about {size(sum(disk.values()))} ({', '.join(f'{k} {size(v)}' for k, v in disk.items() if v)})",
+            f"disk: about {size(sum(disk.values()))} ({', '.join(f'{k} {size(v)}' for k, v in disk.items() if v)})"
+            + ASSUMED * (not self.model.is_known),
             *self._hardware(compile),
             *self._downloads(),
             *self._details(),
@@ -69,16 +75,16 @@ class Plan:
             return
         peaks = estimates.gpu_gigabytes(self.job.methods)
         most = max(peaks, key=peaks.__getitem__)
-        same = self.model.parameters == SD14.parameters and workload.side == SD14.side
-        caveat = "" if same else ", if this were Stable Diffusion 1.4 at 512 px"
+        same = self.model.is_known and self.model.parameters == SD14.parameters and workload.side == SD14.side
+        caveat = "" if same else ASSUMED
         yield f"GPU memory: {peaks[most]:.1f} GB, for {most}{caveat}"
         if compile is None:
             compile = worth_compiling(
                 len(self.job.methods) * workload.size * self.job.suite.sampler.steps, workload.side
             )
-        seconds, card = estimates.gpu_seconds(workload, self.total.steps, compile)
+        seconds = estimates.h100_seconds(workload, self.total.steps, compile)
         bound = "about" if self.total.fewest == self.total.most else "at most about"
-        yield f"time: {bound} {duration(seconds)} on one {card}{caveat}"
+        yield f"time: {bound} {duration(seconds)} on one NVIDIA H100{caveat}"
 
     def _downloads(self) -> Iterator[str]:
         missing = [download for download in downloads_for(self.job) if not download.cached]

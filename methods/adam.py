@@ -17,12 +17,12 @@ class Adam:
         self._parts = [
             torch.optim.AdamW(parameters[start::count], weight_decay=weight_decay, fused=True) for start in range(count)
         ]
-        self._waiting: dict[tuple[Tensor, str], Tensor] = {}
+        self._waiting: dict[tuple[Tensor, str], Tensor] = {}  # not pinned: torch would keep that memory for good
 
     def step(self, lr: float) -> None:
         for part in self._parts:
             for parameter, state in part.state.items():
-                state |= {name: state[name].to(parameter.device, non_blocking=True) for name in MOMENTS}
+                state |= {name: state[name].to(parameter.device) for name in MOMENTS}
             part.param_groups[0]["lr"] = lr
             part.step()
             if self.in_main_memory:
@@ -41,7 +41,5 @@ class Adam:
         for parameter, state in part.state.items():
             for name in MOMENTS:
                 if (parameter, name) not in self._waiting:
-                    self._waiting[parameter, name] = torch.empty_like(
-                        state[name], device="cpu", pin_memory=parameter.is_cuda
-                    )
-                state[name] = self._waiting[parameter, name].copy_(state[name], non_blocking=parameter.is_cuda)
+                    self._waiting[parameter, name] = torch.empty_like(state[name], device="cpu")
+                state[name] = self._waiting[parameter, name].copy_(state[name])

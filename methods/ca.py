@@ -38,7 +38,7 @@ def erase(
     targets = [template.replace("{}", concept) for template, concept in examples]
     latents = noised(trainer, [template.replace("{}", for_concept(anchor, concept)) for template, concept in examples])
     weights = [matrix.weight for matrix in keys_and_values(pipe)]
-    trainer.fit(weights, latents, lambda z: loss(z, [targets[row] for row in z.ids]))
+    trainer.fit(weights, latents, lambda z: loss(z, [targets[row] for row in z.examples]))
     return pipe
 
 

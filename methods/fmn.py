@@ -33,7 +33,7 @@ def erase(
     examples = [(t, c) for c in concepts for t in islice(cycle(trainer.options["templates"]), images)]
     latents = noised(trainer, [template.replace("{}", concept) for template, concept in examples])
     weights = named(pipe.unet, lambda name: "attn2" in name or not only_cross_attention)
-    trainer.fit(weights, latents, lambda z: loss(z, [examples[row][1] for row in z.ids]))
+    trainer.fit(weights, latents, lambda z: loss(z, [examples[row][1] for row in z.examples]))
     return pipe
 
 

@@ -26,9 +26,10 @@ class Latents:
     prompts: list[str]
     ids: list[Any]  # equal ids are equal latents, for as long as `memory` is shared
     memory: dict[tuple[Hashable, str], Tensor] = field(default_factory=dict)
+    examples: list[int] = field(default_factory=list)  # for noised images: which image each one is
 
     def __getitem__(self, rows: slice) -> Self:
-        return replace(self, x=self.x[rows], t=self.t[rows], prompts=self.prompts[rows], ids=self.ids[rows])
+        return replace(self, **{name: getattr(self, name)[rows] for name in ("x", "t", "prompts", "ids", "examples")})
 
     def trained(self, *texts: Text) -> tuple[Tensor, ...]:
         """The prediction of the model in training, under each text."""
@@ -108,7 +109,7 @@ def _sample(trainer: Trainer, groups: list[Sequence[str]], final: bool) -> tuple
 def noised(
     trainer: Trainer, prompts: Sequence[str], images: Tensor | None = None, t_weights: Tensor | None = None
 ) -> Iterator[Latents]:
-    """Batches of noised images, whose `ids` index `prompts`. The images are the original model's, unless given."""
+    """Batches of noised images, whose `examples` index `prompts`. The images are the original model's, unless given."""
     model, options = trainer.frozen, trainer.options
     clean = []
     for at in range(0, len(prompts), 16):
@@ -122,4 +123,4 @@ def noised(
         rows = random.choices(range(len(prompts)), k=options["batch"])
         t = torch.multinomial(t_weights, len(rows), replacement=True).to(x0.device)
         x = scheduler.add_noise(x0[rows], torch.randn(x0[rows].shape).to(x0.device), t)
-        yield Latents(trainer, x, t, [prompts[row] for row in rows], list(rows))
+        yield Latents(trainer, x, t, [prompts[row] for row in rows], list(range(len(rows))), examples=rows)

@@ -94,7 +94,7 @@ def surroundings(
 
 def loss(z: Latents, concept: str, masks: Tensor | None) -> Tensor:
     concepts = [concept] * len(z.x)
-    mask = concept_mask(z, concepts, threshold=0.5) if masks is None else masks[z.ids].to(z.x.device)
+    mask = concept_mask(z, concepts, threshold=0.5) if masks is None else masks[z.examples].to(z.x.device)
     layers = attention_to_concept(z, concepts)
     return torch.stack([(layer * mask_for(mask, layer.shape[2])[:, None]).norm() for layer in layers]).sum()
 

@@ -91,11 +91,14 @@ class Trainer:
 
         with progress("training", options["steps"]) as advance, matmul_precision("tf32"):
             for step in range(options["steps"]):
-                value = self.within_memory(partial(backward, next(batches)))
+                batch = next(batches)
+                if adam.in_main_memory:  # then every gigabyte counts
+                    self.ctx.make_room()
+                value = self.within_memory(partial(backward, batch))
                 if not value.isfinite():
                     raise EraselabError(f"the loss is {value.item()} at step {step + 1}; try a lower lr")
                 if options["clip"]:
-                    nn.utils.clip_grad_norm_(parameters, options["clip"], foreach=True)
+                    nn.utils.clip_grad_norm_(parameters, options["clip"])
                 adam.step(options["lr"] * self._rate(step))
                 adam.forget_gradients()  # so that the next batch has their room to be sampled in
                 after_step()
@@ -143,11 +146,11 @@ class Trainer:
         model, moments = self.trained, 2 * self._adam.bytes
         a_row = gradient_bytes(model.pipe, max(self.options["sizes"] or [self.ctx.size]))
         room = free_memory(model.device) - self._adam.bytes
-        if model.device.type == "cuda" and room - moments < 2 * a_row:
+        if model.device.type not in ("cpu", "mps") and room - moments < 2 * a_row:
             self._adam.move_to_main_memory()
         else:
             room -= moments
-        self._set_micro_batch(int(0.7 * room / a_row))
+        self._set_micro_batch(int(0.7 * room / a_row) - 1)  # a loss may hold one more row meanwhile
 
     def _set_micro_batch(self, rows: int) -> None:
         self.trained.micro_batch = self.frozen.micro_batch = max(1, rows)

@@ -1,1 +1,1 @@
-"""Figures that the package reads: published ones, and those that `make gpu-check` measured."""
+"""Figures that the package reads: published ones, and what each method needs on Stable Diffusion 1.4."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import eraselab
 from eraselab.core import Case
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.engine import Engine
@@ -80,7 +81,7 @@ def test_the_micro_batch_follows_free_memory(sandbox_pipe, ctx, monkeypatch):
         trainer = Trainer(sandbox_pipe, ctx, {"steps": 1})
         trainer.fit([weight := sandbox_pipe.unet.conv_out.bias], iter([None]), lambda _, weight=weight: weight.sum())
         sizes.append(trainer.trained.micro_batch)
-    assert sizes == [53, 5, 1]
+    assert sizes == [52, 4, 1]
 
 
 def test_moments_that_wait_in_main_memory_give_torchs_own_update(monkeypatch):
@@ -131,12 +132,8 @@ def test_a_smaller_batch_is_still_a_compiled_one_and_lasts_only_as_long_as_the_t
         seen.append((len(cases), self.model.compiled_batch))
         return generate(self, cases)
 
-    def draws(pipe, concepts, ctx):
-        ctx.generate(pipe, ["a fox"] * 4)
-        return pipe
-
     monkeypatch.setattr(Engine, "generate_batch", tight)
-    bench.edit(Choice.parse("method", draws), bench.job.targets[0])
+    bench.edit(replace(Choice.parse("method", "fmn:images=4"), training=BRIEF), bench.job.targets[0])
     assert seen == [(2, 2), (2, 2)] and engine.batch_size == before
     assert bench.studio.generate(UNEDITED, [Case(0, "a fox", 0)])[0].any()
 
@@ -154,3 +151,21 @@ board = eraselab.run({str(small)!r}, methods=methods, device="sim:0", dtype="flo
 assert set(board["status"]) == {{"ok"}}, board["note"].tolist()
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"NO64": "1"})
+
+
+@pytest.mark.parametrize("attack", ["ledits:steps=2", "masactrl:steps=2", "p4d:steps=1"])
+def test_an_attack_goes_on_with_smaller_batches_for_as_long_as_memory_is_short(
+    suite_file, tmp_path, monkeypatch, attack
+):
+    predict = Denoiser._predict
+
+    def tight(model, latents, *inputs):
+        if len(latents) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return predict(model, latents, *inputs)
+
+    monkeypatch.setattr(Denoiser, "_predict", tight)
+    monkeypatch.setattr("eraselab.judges.sandbox.SandboxClassifier._found", lambda *_: 0)
+    sets = "[{ templates = ['a {}'], fill = ['fox'], samples = 40"
+    suite = suite_file(f"sampler.steps = 1\ngeneration = {sets} }}]\nediting = {sets}, edits.hat = 'hat' }}]")
+    assert eraselab.run(suite, methods="none", attacks=attack, batch_size=8, out=tmp_path / "run")["n"].tolist() == [40]
