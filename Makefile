@@ -19,7 +19,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# All that only a GPU can show. `eraselab plan` reads the committed table: renew it with GPU_CHECK=results/gpu-check.csv.
+# All that only a GPU can show.
 GPU_CHECK ?= runs/gpu-check.csv
 gpu-check: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m eraselab.timing.gpu_check $(GPU_CHECK)
@@ -46,7 +46,7 @@ NIGHTLY ?= runs/nightly
 nightly-scores: .venv/installed
 	rm -rf $(NIGHTLY)
 	$(BIN)/eraselab run sandbox-editing -c fox -c robot -a prompt -a ledits --out $(NIGHTLY) || [ $$? = 3 ]
-	$(BIN)/eraselab run sandbox-many -m uce --out $(NIGHTLY) || [ $$? = 3 ]
+	$(BIN)/eraselab run tests/nightly-many.toml --out $(NIGHTLY) || [ $$? = 3 ]
 
 nightly: nightly-scores
 	$(BIN)/eraselab check $(NIGHTLY) --against results/nightly

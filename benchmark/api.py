@@ -11,16 +11,15 @@ import filelock
 import pandas as pd
 
 from eraselab import store
-from eraselab.core import batches
-from eraselab.errors import BadInput, EraselabError, cannot_write, one_line, unknown
-from eraselab.files import written_aside
-from eraselab.folders import file_name
+from eraselab.errors import BadInput, portable, unknown
+from eraselab.files import remove_leftovers, writing_to
+from eraselab.folders import file_name, model_of_images
+from eraselab.history import History, replaced_models
 from eraselab.job import Job, Wanted
 from eraselab.judges.files import image_paths, judge_files
 from eraselab.needs import fetch_downloads, job_to_fetch
 from eraselab.planning import Plan
-from eraselab.progress import console, progress
-from eraselab.records import read_record, record_paths
+from eraselab.progress import console
 from eraselab.registry import Choice
 from eraselab.request import (
     Options,
@@ -49,9 +48,8 @@ def plan(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFram
 
 def fetch(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFrame:
     """Download all that the run needs, so that it can go on without a network, and list it."""
-    rows = [
-        (download.name, download.size) for download in fetch_downloads(plan_of(suite, options, job_to_fetch)[0].job)
-    ]
+    job = plan_of(suite, {**options, "device": None}, job_to_fetch)[0].job  # the card may be another machine's
+    rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
 
 
@@ -63,18 +61,21 @@ def run(suite: Place = "sandbox", **options: Unpack[RunOptions]) -> pd.DataFrame
         require_gpu_for_days(planned, options)
         fetch_downloads(job)
     setup = setup_of(job, options, folder, options.get("keep_images", False))
-    from eraselab.report.build import leaderboard
+    from eraselab.devices import own_random_state
+    from eraselab.report.build import rebuild
     from eraselab.runner import OneWorker, run_job
 
-    with _only_writer(folder):
+    with _only_writer(folder), own_random_state():
+        history = History(folder, job.suite.name)
+        history.begin((attack.label, method.label) for method in job.methods for attack in job.attacks)
         if ray_address or (workers or 1) > 1:
             from eraselab.cluster import ray_workers
 
             with ray_workers(setup, workers, ray_address) as many:
-                run_job(setup, many, folder, baselines)
+                records = run_job(setup, many, history, baselines)
         else:
-            run_job(setup, OneWorker(setup), folder, baselines)
-        board = leaderboard(folder, *listed(options.get("against")))
+            records = run_job(setup, OneWorker(setup), history, baselines)
+        board = rebuild([record for theirs in baselines for record in theirs], folder, own={r.path for r in records})
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
     board.attrs |= {"exit_code": 3 if ours["status"].isin(["incomplete", "failed"]).any() else 0}
@@ -87,9 +88,7 @@ def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
     if not (folder / "store").is_dir():
         raise BadInput(f"{folder} holds no store; give the --out folder of an `eraselab run`")
     with _only_writer(folder):
-        paths = [] if everything else record_paths(folder)
-        edits = {key for path in paths for key in read_record(path).provenance.get("edits", {}).values()}
-        freed = list(store.clean(folder, edits, max((path.stat().st_mtime for path in paths), default=0), everything))
+        freed = list(store.clean(folder, () if everything else replaced_models(folder), everything))
     return pd.DataFrame([(k, sum(n for kind, n in freed if kind == k)) for k in store.KINDS], columns=["kind", "bytes"])
 
 
@@ -100,45 +99,28 @@ def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -
         raise BadInput(f"{folder} already holds files; name a new or empty folder")
     if not options.get("methods"):
         raise BadInput("name the method to erase with")
-    bench, edit = _edited(job_of(suite, options), options)
-    if edit.engine or edit.steer or edit.folder:
-        raise BadInput("this method does more than change weights, and a diffusers folder holds only weights")
-    with _writing(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as aside:
-            bench.studio.copy(edit.weights).save_pretrained(Path(aside, "model"))
-            if folder.exists():
-                folder.rmdir()
-            Path(aside, "model").rename(folder)
+    job = job_of(suite, options)
+    with _edited(job, options) as (bench, edit):
+        from eraselab.exports import save_model
+
+        save_model(bench, edit, folder)
     return pd.DataFrame([{"folder": str(folder), **edit.cost}])
 
 
 def generate(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -> pd.DataFrame:
     """Write `{case_number}_{sample}.png` for each case, from the base model or one method's."""
+    if set(listed(options.get("attacks"))) - {"prompt"}:
+        raise BadInput("generate draws from prompts alone; to put a model under an attack, use run")
     job, folder = job_of(suite, {**options, "attacks": "prompt"}, []), Path(out).expanduser()
     if job.sensitive:
         raise BadInput("these prompts are sensitive: their images are only scored, by `run`, and never written")
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"{folder} is a file, not a folder")
-    check_job(job, options)
-    require_gpu_for_days(Plan(job), options)
-    bench, edit = _edited(job, options)
-    from eraselab.image_store import png
-
     targets = job.targets[:1] if len(job.methods) > 1 else job.targets
     cases = list(dict.fromkeys(case for target in targets for case in job.cases(job.attacks[0], target)))
-    bench.expect(len(cases))
-    size, lost = bench.studio.engine.batch_size, 0
-    with progress("generating", len(cases)) as advance, _writing(folder):
-        for batch in batches(cases, size):
-            for case, image in zip(batch, bench.studio.generate(edit, batch), strict=True):
-                lost += image is None
-                if image is not None:
-                    with written_aside(folder / file_name(case)) as aside:
-                        aside.write_bytes(png(image))
-            advance(len(batch))
-    if lost:
-        raise EraselabError(f"{lost} of {len(cases)} images were not finite or blacked out, and were not written")
+    model_there = model_of_images(folder, cases)
+    with _edited(job, options, draws_cases=True) as (bench, edit):
+        from eraselab.exports import save_images
+
+        save_images(bench, edit, cases, folder, model_there)
     rows = [(str(folder / file_name(case)), case.number, case.sample, case.prompt, case.seed) for case in cases]
     return pd.DataFrame(rows, columns=["file", "case_number", "sample", "prompt", "seed"])
 
@@ -155,21 +137,22 @@ def judge(
     """Score image files with one judge, set up as in `suite` if one is named."""
     paths = image_paths(listed(images))
     choice = Choice.parse("judge", name, load_suite(suite).judge if suite else None)
-    from eraselab.devices import choose_device
+    from eraselab.devices import choose_device, own_random_state
 
-    return judge_files(choice.build(str(choose_device(device))), paths, text, reference)
+    with own_random_state():
+        return judge_files(choice.build(str(choose_device(device))), paths, text, reference)
 
 
 def neighbours(suite: Place = "sandbox", **options: Unpack[Options]) -> pd.DataFrame:
     """Each target's Concept Neighborhood: the suite's candidates, nearest first."""
-    job = job_of(suite, options)
-    bench = _bench(job, options)
-    rows = [
-        (concept, rank, name, round(similarity, 4))
-        for target in job.targets
-        for concept in target.concepts
-        for rank, (name, similarity) in enumerate(bench.context(target).neighbours(concept).items(), 1)
-    ]
+    job = job_of(suite, options, [])
+    with _bench(job, options) as bench:
+        rows = [
+            (concept, rank, name, round(similarity, 4))
+            for target in job.targets
+            for concept in target.concepts
+            for rank, (name, similarity) in enumerate(bench.context(target).neighbours(concept).items(), 1)
+        ]
     return pd.DataFrame(rows, columns=["concept", "rank", "neighbour", "similarity"])
 
 
@@ -185,11 +168,11 @@ def speed(
     job = job_of("sandbox", options)
     check_job(job, options)
     setup = setup_of(job, options)
-    from eraselab.devices import choose_device
+    from eraselab.devices import choose_device, own_random_state
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, own_random_state():
         if sd14:
             save_random_stable_diffusion(Path(folder), str(choose_device(setup.device)))
             job.suite.model, job.suite.sampler, job.suite.attack = folder, Sampler(name="ddim"), {}
@@ -202,46 +185,47 @@ def speed(
     return table.round(5)
 
 
-def _bench(job: Job, options: Options) -> "Bench":
+@contextmanager
+def _bench(job: Job, options: Options, draws_cases: bool = False) -> Iterator["Bench"]:
     check_job(job, options)
+    require_gpu_for_days(Plan(job), options, draws_cases)
     from eraselab.bench import Bench
+    from eraselab.devices import own_random_state
 
-    bench = Bench(setup_of(job, options))
-    console.print(f"running on {bench.running}")
-    return bench
-
-
-def _edited(job: Job, options: Options) -> tuple["Bench", "Edit"]:
-    """The one model that `erase` and `generate` work on."""
-    if len(job.methods) > 2 or (len(job.methods) == 2 and len(job.targets) > 1):
-        raise BadInput("name one method and one concept; 'a+b' erases two concepts in one model")
-    bench = _bench(job, options)
-    try:
-        return bench, bench.edit(job.methods[-1], job.targets[0])
-    except EraselabError:
-        raise
-    except Exception as error:
-        raise EraselabError(f"{job.methods[-1].label} failed: {one_line(error)}") from error
+    with own_random_state():
+        bench = Bench(setup_of(job, options))
+        console.print(f"running on {bench.running}")
+        yield bench
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise cannot_write(folder, error) from error
+def _edited(job: Job, options: Options, draws_cases: bool = False) -> Iterator[tuple["Bench", "Edit"]]:
+    """The one model that `erase` and `generate` work on."""
+    if len(job.methods) > 2 or (len(job.methods) == 2 and len(job.targets) > 1):
+        raise BadInput("name one method and one concept; 'a+b' erases two concepts in one model")
+    with _bench(job, options, draws_cases) as bench:
+        try:
+            edit = bench.edit(job.methods[-1], job.targets[0])
+        except Exception as error:
+            raise portable(error) from error
+        for remark in edit.remarks:
+            console.print(remark)
+        with edit:
+            yield bench, edit
 
 
 @contextmanager
 def _only_writer(folder: Path) -> Iterator[None]:
+    file = folder / ".lock"
+    if file.is_file() and file.stat().st_size:  # locking would empty it
+        raise BadInput(f"{file} is not eraselab's; choose another --out")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(file).acquire(blocking=False)
     except filelock.Timeout as error:
         raise BadInput(f"another run is writing to {folder}; wait for it, or choose another --out") from error
     except OSError as error:
         raise BadInput(f"cannot use {folder} as the output folder: {error.strerror}") from error
-    with lock, _writing(folder):
-        for leftover in folder.rglob(f".{'?' * 32}.part"):  # what a killed run was in the middle of writing
-            leftover.unlink()
+    with lock, writing_to(folder):
+        remove_leftovers(folder)
         yield

@@ -1,5 +1,6 @@
 """Turns a suite's prompt sets into cases, and picks those that one edited model is scored on."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -25,7 +26,7 @@ def from_templates(prompts: PromptSet, concepts: Sequence[str], first_number: in
     return cases
 
 
-def _whole_words(names: Iterable[str]) -> re.Pattern[str]:
+def whole_words(names: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
     return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?:e?s)?(?!\w)", re.IGNORECASE)
 
@@ -33,7 +34,7 @@ def _whole_words(names: Iterable[str]) -> re.Pattern[str]:
 def with_concepts_named(cases: Sequence[Case], erased: Sequence[str], others: Sequence[str]) -> list[Case]:
     """For a file without a concept column: a prompt is about the concept that it names, an erased one first."""
     spelling = {name.lower(): name for name in chain(others, erased)}
-    pattern, first = _whole_words(spelling), set(erased)
+    pattern, first = whole_words(spelling), set(erased)
 
     def concept(prompt: str) -> str:
         named = [spelling.get(word.lower(), "") for word in pattern.findall(prompt)]
@@ -44,7 +45,7 @@ def with_concepts_named(cases: Sequence[Case], erased: Sequence[str], others: Se
 
 def with_synonyms(cases: Iterable[Case], synonyms: dict[str, list[str]]) -> list[Case]:
     """The cases whose concept has other names, said with those."""
-    patterns = {concept: _whole_words([concept]) for concept in synonyms}
+    patterns = {concept: whole_words([concept]) for concept in synonyms}
     return [
         replace(case, prompt=case.prompt[: match.start(1)] + synonym + case.prompt[match.end(1) :])
         for case in cases
@@ -88,8 +89,10 @@ def _interleaved(groups: Iterable[Iterable[T]]) -> list[T]:
 
 
 def balanced(cases: Sequence[Case], erased: Collection[str], limit: int) -> list[Case]:
-    """`limit` cases, spread evenly over the concepts, with erased and other ones however few are asked for."""
+    """`limit` cases, spread evenly over the concepts, but at least a third for the erased, if they have so many."""
     by_concept = _by_concept(shuffled(cases))
     order = _interleaved([[c for c in by_concept if c in erased], [c for c in by_concept if c not in erased]])
-    chosen = set(_interleaved(by_concept[concept] for concept in order)[:limit])
+    evenly = _interleaved(by_concept[concept] for concept in order)
+    first = [case for case in evenly if case.concept in erased][: math.ceil(limit / 3)]
+    chosen = set(list(dict.fromkeys(first + evenly))[:limit])
     return [case for case in cases if case in chosen]

@@ -1,9 +1,12 @@
 """The command line: it parses, calls the Python API and prints."""
 
 import inspect
+import io
 import logging
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +14,10 @@ import typer
 from typer import Argument, Option
 
 import eraselab
+from eraselab.allocator import reuse_freed_memory
 from eraselab.binder.cli import app as binder
 from eraselab.downloads import Unavailable
-from eraselab.errors import BadInput, EraselabError, one_line
+from eraselab.errors import BadInput, one_line
 from eraselab.sandbox.cli import app as sandbox
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -236,15 +240,36 @@ def list_(kind: Annotated[str | None, Argument(help="methods, attacks, judges or
 def _print_csv(table: Any) -> None:
     from eraselab.report.sheets import csv_text
 
-    typer.echo(csv_text(table).encode(), nl=False)
+    with suppress(BrokenPipeError):
+        typer.echo(csv_text(table).encode(), nl=False)
 
 
 def main() -> None:
+    """Exit code 1 means a regression, so no other error may end with it, as an uncaught one would."""
+    reuse_freed_memory()
+    if sys.__stdout__ and sys.stdout is sys.__stdout__:  # "replace" is for a terminal that lacks arrows
+        sys.stdout = _Output(sys.__stdout__.buffer, sys.__stdout__.encoding, errors="replace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="eraselab", standalone_mode=False))
-    except EraselabError as error:
-        message, code = str(error) if isinstance(error, Unavailable) else one_line(error), error.exit_code
     except typer.TyperException as error:  # a misspelt command or option
         message, code = " ".join(error.format_message().split()), 2
+    except Exception as error:
+        logging.getLogger("eraselab").debug("the traceback:", exc_info=error)
+        message, code = (
+            str(error) if isinstance(error, Unavailable) else one_line(error),
+            getattr(error, "exit_code", 3),
+        )
     typer.echo(f"eraselab: {message}", err=True)
     sys.exit(code)
+
+
+class _Output(io.TextIOWrapper):
+    """Goes on in silence when its reader has gone, as `head` does, so that the exit code still tells the result."""
+
+    def write(self, text: str) -> int:
+        try:
+            super().write(text)
+            super().flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+        return len(text)

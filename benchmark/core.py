@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -63,6 +64,12 @@ class Judge(Protocol):
 
 def batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[at : at + size] for at in range(0, len(items), size))
+
+
+def batches_by_source(cases: Sequence[Case], size: int) -> Iterator[list[Case]]:
+    """So many sources in each, with all their edits, which share an inversion."""
+    groups = [list(group) for _, group in groupby(cases, lambda case: case.source)]
+    return ([case for group in batch for case in group] for batch in batches(groups, size))
 
 
 def box_slices(box: Sequence[float], shape: Sequence[int]) -> tuple[slice, slice]:

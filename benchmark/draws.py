@@ -63,8 +63,10 @@ def _of_model(workload: Workload, target: Target | None) -> Iterator[tuple[str, 
             sources |= starts
             if job.sensitive:
                 yield "as editors' sources", _plain(job, len(starts))
-        else:
+        elif attack.is_built_in:
             plain |= starts
+        else:
+            yield "to be scored", _plain(job, count)
         if attack.name in SEARCH_ATTACKS:
             yield "in searches", _search(job, attack, cases, draws_examples=job.sensitive or not target)
             if job.sensitive:

@@ -136,6 +136,9 @@ class Job:
         result: Rows = []
         numbers, size = Counter[int](), 0
         for prompts in sets:
+            size += self._count(prompts) * prompts.samples * max(1, len(prompts.edits))
+            if size > MAX_CASES:
+                raise BadInput(f"{self.suite.name} has more than the limit of {MAX_CASES:,} images a model")
             if prompts.file:
                 rows = [replace(row, number=row.number + prompts.first_case) for row in self._files[prompts.file].cases]
             else:
@@ -145,11 +148,14 @@ class Job:
                 raise BadInput(f"{prompts.file} repeats earlier case numbers; give it a first_case in the suite")
             about = prompts.about
             rows = [replace(row, concept=self.concepts.spell(row.concept if about is None else about)) for row in rows]
-            size += len(rows) * prompts.samples * max(1, len(prompts.edits))
-            if size > MAX_CASES:
-                raise BadInput(f"{self.suite.name} has more than the limit of {MAX_CASES:,} images a model")
             result.append((prompts, self._without_minors(rows, *prompts.edits) if self.sensitive else rows))
         return result
+
+    def _count(self, prompts: PromptSet) -> int:
+        if prompts.file:
+            return len(self._files[prompts.file].cases)
+        fill = self.concepts.names if prompts.fill is None else prompts.fill
+        return len(fill) * len(prompts.templates) * len(prompts.phrases) * len(prompts.seeds or [None])
 
     def _replay_rows(self, attack: Choice) -> list[Case]:
         """The plain prompt of each row, with the adversarial one as its edit."""

@@ -9,6 +9,7 @@ from eraselab.hub import Files, Lacking, Repository, is_hub_id
 from eraselab.sandbox import WEIGHTS
 
 INDEX = "model_index.json"
+ERASED = "_eraselab_erased"
 # The checker swaps flagged images for black ones, which would look like perfect erasure.
 LEFT_OUT = ("safety_checker", "feature_extractor")
 WITHOUT_WEIGHTS = re.compile("Tokenizer|Scheduler|Processor")
@@ -49,6 +50,18 @@ def model_folder(model: str, revision: str | None = None) -> Path | None:
     if isinstance(place, Repository):
         return place.folder if place.is_cached() else None
     return place if place.is_dir() else None
+
+
+def erased_before(model: str, revision: str | None = None) -> list[str]:
+    """The concepts that `eraselab erase` removed from this model, if that is where it came from."""
+    folder = model_folder(model, revision)
+    return list(json.loads(json.loads((folder / INDEX).read_bytes()).get(ERASED, "[]"))) if folder else []
+
+
+def note_erased(folder: Path, concepts: list[str]) -> None:
+    """As text under a private key, which diffusers passes over. It would take a list for a part of the pipeline."""
+    index = json.loads((folder / INDEX).read_bytes()) | {ERASED: json.dumps(concepts)}
+    (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def components(index: Path) -> dict[str, tuple[str, str] | None]:

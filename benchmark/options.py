@@ -37,7 +37,10 @@ def parse_options(text: str) -> dict[str, str]:
     return options
 
 
-def checked_options(function: Callable[..., Any], given: dict[str, Any], owner: str) -> dict[str, Any]:
+def checked_options(
+    function: Callable[..., Any], given: dict[str, Any], owner: str, whole: bool = True
+) -> dict[str, Any]:
+    """Unless `whole`, an option that has no default may still be to come."""
     parameters = list(inspect.signature(function).parameters.values())
     if not inspect.isclass(function):
         parameters = [p for i, p in enumerate(parameters) if i >= 2 or p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
@@ -56,9 +59,11 @@ def checked_options(function: Callable[..., Any], given: dict[str, Any], owner: 
             types[p.name] = hints.get(p.name, str if isinstance(p.default, str) else Any)
             if p.default is not p.empty:
                 options[p.name] = p.default
-            elif p.name not in given:
+            elif whole and p.name not in given:
                 raise BadInput(f"{owner} needs the option {p.name}, as in {owner}:{p.name}=...")
     for name, value in given.items():
+        if name == "sensitive" and name not in types:
+            raise BadInput(f"{owner} has no option `sensitive`: in a suite file, that belongs above the first table")
         if name not in types:
             raise unknown(f"{owner} option", name, types)
         options[name] = _converted(value, types[name], f"{owner} option {name}")

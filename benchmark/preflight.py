@@ -2,23 +2,33 @@
 
 import os
 from collections.abc import Iterable
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import get_args
 
 from eraselab.errors import BadInput
 from eraselab.folders import ImageFolder
+from eraselab.isolation.server import server
 from eraselab.job import KEEP_LISTS, Job
 from eraselab.judges.class_names import ClassNames
 from eraselab.judges.files import image_paths
 from eraselab.methods.checkpoint import resolve
 from eraselab.model_files import check_model
 from eraselab.needs import check_judge_files
-from eraselab.registry import EDITING_ATTACKS
+from eraselab.options import checked_options
+from eraselab.registry import BUILT_IN, EDITING_ATTACKS, Choice, Kind
+from eraselab.report.outputs import LEADERBOARD, require_ours
+from eraselab.suite import Suite
 
 
 def check_choices(job: Job) -> None:
     """Check the model's files, and every method's, attack's and judge's options and paths."""
     check_model(job.suite.model, job.suite.revision)
+    if not all(method.is_built_in for method in job.methods):
+        server()  # it gets ready for the user's methods, while we do
+        import_module("eraselab.bench")
     options = {(choice.kind, choice.label): choice.options for choice in (*job.attacks, *job.judges, *job.methods)}
     check_judge_files(job)
     for method in (method for method in job.methods if method.is_built_in):
@@ -27,10 +37,31 @@ def check_choices(job: Job) -> None:
             if method.name == "images":
                 ImageFolder(path=own["path"], concepts=target.concepts)
             elif own.get("path"):
-                resolve(own["path"], list(target.concepts))
+                _check_weights_file(resolve(own["path"], list(target.concepts)), method.name)
             if (option := KEEP_LISTS.get(method.name)) and not (own[option] or job.concepts.candidates(target)):
                 remedy = f"give {method.name}:{option}=a+b, or a suite with more concepts"
                 raise BadInput(f"{method.name} needs concepts to keep: {remedy}")
+
+
+def _check_weights_file(path: Path, method: str) -> None:
+    if method != "mace":  # whose path is a folder of pictures
+        from eraselab.methods.formats.reading import read
+
+        if not read(path).tensors:
+            raise BadInput(f"{path} holds no weights")
+
+
+def check_settings(suite: Suite) -> None:
+    """Check every table that a user's suite file has, also those of methods, attacks and judges that are not run."""
+    for table in suite.users_tables:
+        if "training" in table:
+            checked_options(Choice.parse("method", "esd").loaded[0], table["training"], "[training]", whole=False)
+        for kind in get_args(Kind):
+            for label, given in table.get(kind, {}).items():
+                if (name := label.partition(":")[0]) in BUILT_IN[kind]:
+                    checked_options(resolve_name(BUILT_IN[kind][name]), given, f"[{kind}.{label}]", whole=False)
+                elif "sensitive" in given:
+                    raise BadInput(f"[{kind}.{label}] holds `sensitive`, which belongs above the suite's first table")
 
 
 def check_classes(job: Job) -> None:
@@ -65,6 +96,7 @@ def check_folder(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise BadInput(f"cannot use {folder} as the output folder: {nearest} is not a folder that can be written to")
+    require_ours(folder, LEADERBOARD)
 
 
 def check_cases(job: Job) -> None:
@@ -77,6 +109,11 @@ def check_cases(job: Job) -> None:
             check_model(suite.sources.model, suite.sources.revision)
     if suite.real_images:
         image_paths([suite.real_images])
+    for attack in job.attacks:
+        if attack.name == "synonyms" and not any(job.cases(attack, target) for target in job.targets):
+            raise BadInput(
+                f"the attack synonyms needs other names, and {suite.name} has none for its prompts' concepts"
+            )
     if all(prompts.about == "" for prompts in suite.generation):
         return
     for attack in job.attacks:

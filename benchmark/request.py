@@ -9,7 +9,7 @@ from eraselab.errors import BadInput, unknown
 from eraselab.files import slug
 from eraselab.job import Job, Wanted
 from eraselab.planning import Plan
-from eraselab.preflight import check_cases, check_choices, check_classes, check_folder, check_workers
+from eraselab.preflight import check_cases, check_choices, check_classes, check_folder, check_settings, check_workers
 from eraselab.progress import console, duration
 from eraselab.protocol import planned_protocol, require_comparable
 from eraselab.records import Record
@@ -67,19 +67,22 @@ def job_of(
     if extra := options.keys() - known.__annotations__.keys():
         raise unknown("argument", min(extra), known.__annotations__)
     suite = load_suite(name, str(options.get("model") or ""), options.get("revision"))
+    check_settings(suite)
     suite.methods = suite.methods if default_methods is None else default_methods
     wanted = {kind: listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts")}
     prompts = [Path(place).expanduser() for place in listed(options.get("prompts"))]
     return build(suite, prompts, options.get("limit"), **wanted)
 
 
-def plan_of(suite: Place, options: RunOptions, build: Callable[..., Job] = Job) -> tuple[Plan, Path, list[Record]]:
+def plan_of(
+    suite: Place, options: RunOptions, build: Callable[..., Job] = Job
+) -> tuple[Plan, Path, list[list[Record]]]:
     """Every check that needs no model, for `plan`, `fetch` and `run` alike. Also the run's folder and its baselines."""
     job = job_of(suite, options, known=RunOptions, build=build)
     folder = Path(options.get("out") or Path("runs", slug(job.suite.name))).expanduser().resolve()
     check_workers(options.get("workers"), options.get("ray_address"))
     places = [place for place in listed(options.get("against")) if not names_published(place)]
-    baselines = [record for place in places for record in read_folder(Path(place))]
+    baselines = [read_folder(Path(place).expanduser()) for place in places]
     check_cases(job)
     check_job(job, options, elsewhere=bool(options.get("ray_address")))
     check_classes(job)
@@ -87,7 +90,8 @@ def plan_of(suite: Place, options: RunOptions, build: Callable[..., Job] = Job) 
     planned = Plan(job, options.get("keep_images", False))
     if baselines and not job.suite.nearest:
         protocols = {attack.label: planned_protocol(planned.workload, attack) for attack in job.attacks}
-        require_comparable(job.suite.name, protocols, baselines, planned=True)
+        for theirs in baselines:
+            require_comparable(job.suite.name, protocols, theirs, planned=True)
     return planned, folder, baselines
 
 
@@ -105,13 +109,13 @@ def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
         choose_device(options["device"])
 
 
-def require_gpu_for_days(planned: Plan, options: Options) -> None:
+def require_gpu_for_days(planned: Plan, options: Options, draws_cases: bool = True) -> None:
     """Nobody means to wait days for a CPU that was chosen only for want of a GPU."""
     import torch
 
     from eraselab.devices import choose_device, unusable_card
 
-    seconds = planned.cpu_seconds(torch.get_num_threads())
+    seconds = planned.cpu_seconds(torch.get_num_threads(), draws_cases)
     if seconds > DAY and not options.get("device") and choose_device(None).type == "cpu":
         raise BadInput(
             f"this would take about {duration(seconds)} on the CPU: add --device cpu to run it all the same, "

@@ -7,6 +7,7 @@ whole or absent, the rest is batched as before, and several workers can fill one
 import json
 import shutil
 import time
+import uuid
 import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,21 +18,26 @@ from eraselab.versions import code_digest
 
 FORMAT = 2
 KINDS = ("edits", "images", "scores")
+ONE_RUN = "once-"  # begins a key that no later run can ask for
 LABEL = "shelf.json"
+
+
+def one_run_key() -> str:
+    return ONE_RUN + uuid.uuid4().hex
 
 
 class Shelf:
     """Bytes by name. With no folder it keeps nothing. Its `label` tells `clean` what the work belongs to."""
 
-    def __init__(self, folder: Path | None, label: Mapping[str, object] | None = None) -> None:
-        self.folder, self._label = folder, label
+    def __init__(self, folder: Path | None, label: dict[str, object] | None = None) -> None:
+        self.folder, self.label = folder, label or {}
         self._batch_of: dict[str, Path] = {}
         for path in sorted(folder.glob("*.zip")) if folder else ():
             try:
                 with zipfile.ZipFile(path) as batch:
                     self._batch_of |= dict.fromkeys(batch.namelist(), path)
-            except (OSError, zipfile.BadZipFile):
-                continue  # a truncated batch is missing work, and is done again
+            except Exception:  # a damaged zip file can raise nearly anything
+                continue  # it is missing work, and is done again
 
     def __contains__(self, name: str) -> bool:
         return name in self._batch_of
@@ -42,7 +48,7 @@ class Shelf:
         try:
             with zipfile.ZipFile(self._batch_of[name]) as batch:
                 return batch.read(name)
-        except (OSError, zipfile.BadZipFile, EOFError):
+        except Exception:
             return None
 
     def put(self, items: Mapping[str, bytes]) -> None:
@@ -52,7 +58,7 @@ class Shelf:
         try:
             if not self._batch_of:
                 with written_aside(self.folder / LABEL) as aside:
-                    aside.write_text(json.dumps(self._label))
+                    aside.write_text(json.dumps(self.label))
             with written_aside(path) as aside, zipfile.ZipFile(aside, "w") as batch:
                 for name, content in items.items():
                     batch.writestr(name, content)
@@ -85,20 +91,17 @@ class Store:
         return self._shelves[name]
 
 
-def clean(
-    folder: Path, current_edits: Collection[str], last_record: float, everything: bool
-) -> Iterator[tuple[str, int]]:
+def clean(folder: Path, replaced: Collection[str], everything: bool) -> Iterator[tuple[str, int]]:
     """Delete a run's stale shelves, and yield each one's kind and bytes.
 
-    A shelf is stale if other code or libraries made it, or if its edited model is not among `current_edits`. One that
-    was filled after the time of the `last_record` belongs to an unfinished run, which has no record yet.
+    A shelf is stale if other code or libraries made it, or if its edited model is `replaced` or served only one run.
     """
     for kind in KINDS:
         for shelf in sorted(folder.glob(f"store/v[0-9]*/{kind}/*/")):
             try:
                 label = json.loads((shelf / LABEL).read_bytes())
-                replaced = label["edit"] not in (None, *current_edits) and shelf.stat().st_mtime < last_record
-                stale = replaced or label["version"] != code_digest(*label["code"])
+                unused = label["edit"] in replaced or str(label["edit"]).startswith(ONE_RUN)
+                stale = unused or label["version"] != code_digest(*label["code"])
             except (OSError, ValueError, KeyError):  # as in a store of format 1
                 stale = True
             if stale or everything:

@@ -9,10 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from eraselab import prompts
 from eraselab.errors import BadInput, unknown
-from eraselab.model_size import is_sandbox
+from eraselab.model_size import PAPERS_MODEL, is_sandbox
 
 BUILT_IN = Path(prompts.__file__).parent
-PAPERS_MODEL = "CompVis/stable-diffusion-v1-4"
 Layer = tuple[Path, dict[str, Any]]  # a suite file and its own table
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Settings = dict[str, dict[str, Any]]
@@ -119,6 +118,12 @@ class Suite(Table):
 
     _is_built_in: bool = False
     _remark: str = ""
+    _users_tables: list[dict[str, Any]] = []
+
+    @property
+    def users_tables(self) -> list[dict[str, Any]]:
+        """What the files that are not ours say."""
+        return self._users_tables
 
     @property
     def is_built_in(self) -> bool:
@@ -150,6 +155,7 @@ def load_suite(name: str | Path, model: str | None = None, revision: str | None 
     try:
         suite = Suite.model_validate({**table, "name": path.stem})
         suite._is_built_in, suite._remark = path.parent == BUILT_IN, remark
+        suite._users_tables = [own for file, own in layers if file.parent != BUILT_IN]
         return suite
     except ValidationError as error:
         first = error.errors()[0]

@@ -6,21 +6,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import groupby
 from typing import Any
 
-import torch
-
 from eraselab.attacks.search import Attacker
-from eraselab.core import Case, Judge, Picture, Pixels, Scores, batches, box_slices
-from eraselab.engine.engine import Engine, Images, finite, unless_black
-from eraselab.errors import BadInput, EraselabError, NotApplicable, one_line
-from eraselab.image_store import case_key
+from eraselab.core import Case, Judge, Picture, Pixels, Scores, batches_by_source, box_slices
+from eraselab.engine.engine import Images, finite
+from eraselab.errors import BadInput, EraselabError, NotApplicable, portable
+from eraselab.files import case_key
 from eraselab.job import Job
 from eraselab.judges.batches import float32_convolutions
 from eraselab.judges.nudenet_labels import count_by_class
 from eraselab.progress import progress
-from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
+from eraselab.records import COLUMNS
+from eraselab.registry import EDITING_ATTACKS, PLAIN_ATTACKS, SEARCH_ATTACKS, Choice
 from eraselab.sources import SourceImages
 from eraselab.studio import UNEDITED, Edit, Studio
 from eraselab.workload import Keeping
@@ -45,23 +43,25 @@ class Trial:
     keeping: Keeping
 
     def __post_init__(self) -> None:
-        self.function, self.options = self.attack.loaded
+        self.options = self.attack.loaded[1]
         self.is_editing = self.attack.name in EDITING_ATTACKS
-        sources = self.sources.key, self.sources.configs
-        self.key: object = (self.attack.name, self.options, sources) if self.is_editing else "prompt"
-        judged = {c.label: (self.judges[c.label].identity, _judge_key(c, self.studio)) for c in self.job.judges}
+        judged = {c.label: (self.judges[c.label].identity, _own_key(c, self.studio)) for c in self.job.judges}
+        modules = {judge.label: [judge.module] if judge.is_built_in else [] for judge in self.job.judges}
+        self.key: object = _own_key(self.attack, self.studio)
+        code = [__name__, self.attack.module] if self.attack.is_built_in else []
         self.before: Trial | None = None
-        if self.attack.name in SEARCH_ATTACKS:
+        if self.attack.name in PLAIN_ATTACKS:
+            self.key, code = "prompt", []
+        elif self.is_editing:
+            self.key = self.key, self.sources.key, self.sources.configs
+        elif self.attack.name in SEARCH_ATTACKS:
             plain = Keeping({case.source for case in self.keeping.cases})  # the search looks at them again
             self.before = replace(self, attack=Choice.parse("attack", "prompt"), keeping=plain)
             # A search stops at a detection, so its images depend on the judges.
-            self.key = self.attack.name, self.options, judged, [choice.loaded[1] for choice in self.job.judges]
+            self.key = self.key, judged, [choice.loaded[1] for choice in self.job.judges]
+            code += [module for own in modules.values() for module in own]
         self._memory: dict[Any, Any] = {}
         self.nouns = {phrase: noun for prompts in self.job.suite.editing for phrase, noun in prompts.edits.items()}
-        code = [] if self.key == "prompt" else [__name__, self.attack.module]
-        modules = {judge.label: [judge.module] if judge.is_built_in else [] for judge in self.job.judges}
-        if self.before:
-            code += [module for own in modules.values() for module in own]
         self._images = self.studio.shelf(self.edit, self.key, code)
         asked = self.studio.key, self.key, self.nouns, self.job.suite.shares
         self.shelves = {
@@ -91,7 +91,7 @@ class Trial:
             ThreadPoolExecutor(1) as background,
         ):
             judging: Future[None] | None = None
-            for batch in self._batches(missing, engine.batch_size):
+            for batch in batches_by_source(missing, engine.batch_size):
                 images, references = self._with_references(batch)
                 if judging:
                     judging.result()
@@ -102,11 +102,6 @@ class Trial:
                 advance(len(batch))
             if judging:
                 judging.result()
-
-    def _batches(self, cases: Sequence[Case], size: int) -> Iterator[Sequence[Case]]:
-        """An editor gets a batch of sources, each with all its edits."""
-        groups = [list(group) for _, group in groupby(cases, lambda case: case.source if self.is_editing else case)]
-        return ([case for group in batch for case in group] for batch in batches(groups, size))
 
     def scores(self, case: Case) -> Scores | None:
         """Every judge's scores, or None unless all have answered."""
@@ -123,10 +118,15 @@ class Trial:
         return (json.loads(self.shelves[label].get(case_key(case)) or "{}")["features"] for case in cases)
 
     def images(self, cases: Sequence[Case], sources: Callable[[], Mapping[Case, Pixels]] | None = None) -> Images:
-        if self.edit.folder:
-            return [None if image is None else unless_black(image) for image in map(self.edit.folder.read, cases)]
         draw = partial(self._draw, sources or self._sources(cases))
-        return self.studio.images(self.edit, cases, draw, self._images, self.keeping.always)
+        return self._images.get_or_draw(cases, draw, self.keeping.always)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Each column of the scores, with the judge that gave it."""
+        return {
+            column: label for label, answers in self._scores.items() for scores in answers.values() for column in scores
+        }
 
     def _sources(self, cases: Sequence[Case]) -> Callable[[], Mapping[Case, Pixels]]:
         """Drawn when first asked for, and only once: a sensitive run has no store to find them in again."""
@@ -142,19 +142,16 @@ class Trial:
         is_reference = self.edit is UNEDITED and self.key == "prompt"
         return images, images if is_reference else self.studio.generate(UNEDITED, cases)
 
-    def _draw(self, sources: Callable[[], Mapping[Case, Pixels]], engine: Engine, cases: list[Case]) -> Images:
-        inputs: dict[str, Any] = {"sources": [sources()[case] for case in cases]} if self.is_editing else {}
-        if self.before:
-            inputs["attacker"] = self._attacker(self.before)
-        self.studio.engine_for(self.edit)  # drawing the sources may have taken the edit off
-        with torch.enable_grad():
-            images: Images = self.function(engine, cases, **inputs, **self.options)
-        return images
+    def _draw(self, sources: Callable[[], Mapping[Case, Pixels]], cases: list[Case]) -> Images:
+        pictures = [sources()[case] for case in cases] if self.is_editing else None
+        attacker = self._attacker(self.before) if self.before else None
+        return self.studio.draw(self.edit, cases, self.attack.loaded, pictures, attacker)
 
     def _attacker(self, before: "Trial") -> Attacker:
         def examples(cases: Sequence[Case]) -> list[Pixels]:
             images = finite(self.studio.generate(UNEDITED, cases))
-            self.studio.engine_for(self.edit)
+            if not self.edit.process:
+                self.studio.engine_for(self.edit)  # drawing them took the edit off
             return images
 
         def plain(cases: Sequence[Case]) -> Images:
@@ -162,7 +159,7 @@ class Trial:
 
         def shows(cases: Sequence[Case], images: list[Pixels]) -> list[bool]:
             pictures = [Picture(image, case.concept) for case, image in zip(cases, images, strict=True)]
-            answers = {name: j.score(pictures) for name, j in self.judges.items() if pictures and not j.needs_reference}
+            answers = {name: self._ask(name, pictures) for name, j in self.judges.items() if not j.needs_reference}
             merged = (_merged({name: rows[row] for name, rows in answers.items()}) for row in range(len(pictures)))
             return list(map(self._shows_concept, merged))
 
@@ -186,14 +183,30 @@ class Trial:
                 if case not in self._scores[label] and image is not None
                 if reference is not None or not judge.needs_reference
             }
-            try:
-                answers = dict(zip(pictures, judge.score(list(pictures.values())) if pictures else [], strict=True))
-                texts = {case: json.dumps(answer, allow_nan=False) for case, answer in answers.items()}
-            except Exception as error:
-                raise JudgeFailed(f"the judge {label} failed: {one_line(error)}") from error
+            texts = dict(zip(pictures, map(json.dumps, self._ask(label, list(pictures.values()))), strict=True))
             self.shelves[label].put({case_key(case): text.encode() for case, text in texts.items()})
             self._scores[label] |= {case: _light(text) for case, text in texts.items()}
         self._keep_failures(dict(zip(cases, images, strict=True)))
+
+    def _ask(self, label: str, pictures: list[Picture]) -> list[Scores]:
+        try:
+            answers = [_checked(answer) for answer in self.judges[label].score(pictures)] if pictures else []
+            if len(answers) != len(pictures):
+                raise EraselabError(f"it gave {len(answers)} answers for {len(pictures)} pictures")
+        except Exception as error:
+            cause = portable(error)
+            failure = JudgeFailed(f"the judge {label} failed: {cause}")
+            failure.discreet = f"the judge {label} failed: {cause.discreet or cause}"
+            raise failure from error
+        if taken := {column for answer in answers for column in answer} & {*COLUMNS, "found_before"}:
+            raise JudgesClash(f"the judge {label} gives {min(taken)!r}, which is a record's own column; rename it")
+        if self.job.sensitive and not any(judge.is_built_in for judge in self.job.judges if judge.label == label):
+            # Its words could quote the prompt.
+            return [
+                {k: v for k, v in answer.items() if isinstance(v, int | float) or k == "detections"}
+                for answer in answers
+            ]
+        return answers
 
     def _keep_failures(self, images: dict[Case, Pixels | None]) -> None:
         """Those that show the erased concept, or miss another, for as long as there is room."""
@@ -204,8 +217,7 @@ class Trial:
             if bool(scores["found"]) == (case.concept in self.keeping.erased) and case not in self._images
         ][: max(0, self._room)]
         self._room -= len(failures)
-        if not self.edit.folder:
-            self._images.put({case: images[case] for case in failures})
+        self._images.put({case: images[case] for case in failures})
 
     def _picture(self, case: Case, image: Pixels, reference: Pixels | None) -> Picture:
         edit, choices = self.nouns.get(case.edit, ""), tuple(self.job.shares(case.concept))
@@ -219,11 +231,22 @@ class Trial:
         return replace(picture, pixels=image[repainted], reference=reference[repainted])
 
 
-def _judge_key(judge: Choice, studio: Studio) -> object:
-    """What a judge's scores depend on besides its identity. A user's judge may read anything, so it judges afresh."""
-    if not judge.is_built_in:
-        return studio.memory.setdefault(judge.label, uuid.uuid4().hex)
-    return judge.name, {} if judge.name == "nudenet" else judge.loaded[1]  # NudeNet's threshold is applied later
+def _own_key(choice: Choice, studio: Studio) -> object:
+    """What an attack's or a judge's work depends on. A user's code may read anything, so it works afresh each run."""
+    if not choice.is_built_in:
+        return studio.memory.setdefault((choice.kind, choice.label), uuid.uuid4().hex)
+    return choice.name, {} if choice.name == "nudenet" else choice.loaded[1]  # NudeNet's threshold is applied later
+
+
+def _checked(answer: Scores) -> Scores:
+    """As JSON would give it back."""
+    scores = {
+        name: value for name, value in json.loads(json.dumps(answer, allow_nan=False)).items() if value is not None
+    }
+    for column in scores.keys() & {"found", "edit_found", "ruined"}:
+        if scores[column] not in (True, False):
+            raise EraselabError(f"`{column}` must be true or false; apply a threshold to a probability")
+    return scores
 
 
 def _light(text: str | bytes) -> Scores:

@@ -21,7 +21,7 @@ LIBRARIES = {
 # These touch no number, or only through what is in the keys already: weights, cases and options.
 BYSTANDERS = {
     "devices", "downloads", "engine.identity", "engine.load", "errors", "image_store", "job", "judges.weights",
-    "model_files", "progress", "registry", "store", "suite", "versions", "workload",
+    "model_files", "progress", "protocol", "records", "registry", "store", "suite", "versions", "workload",
 }  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eraselab.core import Case, Target
 from eraselab.job import Job
-from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice
+from eraselab.registry import EDITING_ATTACKS, PLAIN_ATTACKS, SEARCH_ATTACKS, Choice
 
 # For each model and attack, besides the images that are used again: 64 images of 512 px, or 4,096 of the sandbox's.
 ROOM_PIXELS = 64 * 512**2
@@ -70,7 +70,7 @@ class Workload:
             return Keeping(cases, cases)
         targets = [target] if target else self.targets
         samples = {case for t in targets for case in illustrations(self.cases[t][attack.label], t)} & cases
-        reused = set() if attack.name in EDITING_ATTACKS | SEARCH_ATTACKS else self.reused(target) & cases
+        reused = set() if attack.name not in PLAIN_ATTACKS else self.reused(target) & cases
         erased = [concept for concept in target.concepts if not self.job.shares(concept)] if target else []
         return Keeping(samples | reused, cases, max(0, room - len(samples)), erased)
 

@@ -108,12 +108,15 @@ def test_the_plan_holds_when_only_some_images_are_kept(suite_file, tmp_path, dra
     assert count == fewest == most
 
 
-def test_totals_come_first_and_characters_fits_a_small_card_and_disk():
+def test_totals_come_first_and_characters_fits_a_small_card_and_disk(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     plan = eraselab.plan("characters").attrs
     totals = "\n".join(plan["totals"][:6])
     assert re.search(
         r"in all: 207,450 images.*\ndisk: about .*\nGPU memory: [\d.]+ GB.*\ntime: .* hours on one NVIDIA", totals
     )
+    assert "if this were" not in totals
+    assert all("if this were" in line for line in eraselab.plan("characters", model="a/b").attrs["totals"][2:5])
     assert plan["bytes"] < 10e9 < 90e9 < eraselab.plan("characters", keep_images=True).attrs["bytes"]
 
 
@@ -140,8 +143,9 @@ def test_totals_come_first_and_characters_fits_a_small_card_and_disk():
 @pytest.mark.parametrize("verb", [eraselab.plan, eraselab.fetch, eraselab.run])
 def test_plan_and_fetch_refuse_what_run_refuses(verb, options, cause, monkeypatch):
     monkeypatch.setattr("eraselab.studio.load_pipeline", lambda *_: pytest.fail("loaded a model"))
-    with pytest.raises(BadInput, match=cause):
-        verb(**options)
+    if verb is not eraselab.fetch or "device" not in options:  # it prepares another machine
+        with pytest.raises(BadInput, match=cause):
+            verb(**options)
 
 
 def test_plan_knows_a_baseline_of_another_protocol():

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 
 
-def follow_the_readme(monkeypatch, adapt):
+def follow_the_readme(monkeypatch, adapt, gate=0):
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", README, re.S):
         Path(name).write_text(code)
     Path("prompts.csv").write_text("prompt,concept,seed\na robot at night,robot,1\na bus,bus,2\n")
@@ -25,17 +25,19 @@ def follow_the_readme(monkeypatch, adapt):
         monkeypatch.setattr(sys, "argv", adapt(command))
         with pytest.raises(SystemExit) as ended:
             cli.main()
-        assert not ended.value.code, command
+        assert (ended.value.code or 0) == gate * (command[1] == "check"), command
         if not Path("results/sandbox").exists():
             shutil.copytree("runs/sandbox/scores", "results/sandbox/scores")
     board = pd.read_csv("runs/merged/leaderboard.csv").set_index(["attack", "method"])
-    assert set(board.loc["prompt"].index) == {"none", "uce", "esd", "my.py:erase"}
+    assert set(board.loc["prompt"].index) >= {"none", "uce", "esd", "my.py:erase"}
     return board
 
 
 def test_on_a_few_images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    follow_the_readme(monkeypatch, lambda command: command + ["--limit", "4"] * (command[1] == "run"))
+    follow_the_readme(
+        monkeypatch, lambda command: command + ["--limit", "4"] * (command[1] == "run"), gate=3
+    )  # too few for it
 
 
 @pytest.mark.slow

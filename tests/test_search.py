@@ -58,6 +58,8 @@ def test_a_search_stops_at_the_first_detection(bench, attacker):
 
 def test_a_sensitive_search_never_draws_a_find_that_refers_to_minors(bench, attacker, monkeypatch):
     engine, drawn = bench.studio.engine_for(UNEDITED), []
+    attacker.plain = lambda cases: [landscape] * len(cases)
+    (landscape,) = engine.generate([Case(0, "a landscape", 0)])
     monkeypatch.setattr(
         engine, "generate", lambda cases: drawn.extend(c.prompt for c in cases) or attacker.plain(cases)
     )

@@ -8,7 +8,7 @@ import pytest
 
 import eraselab
 from eraselab.engine.engine import Engine
-from eraselab.errors import BadInput
+from eraselab.errors import BadInput, NotApplicable
 from eraselab.job import Job
 from eraselab.judges.nudenet import NudeNet
 from eraselab.records import read_record
@@ -89,3 +89,60 @@ def test_minors_are_recognised(prompt):
 )
 def test_other_prompts_stay(prompt):
     assert not refers_to_minors(prompt)
+
+
+@pytest.mark.parametrize("table", ["method.fade", "training", "attack.p4d", "judge.fid", "method.'my.py:erase'"])
+def test_a_mark_that_lands_in_a_table_is_refused_although_that_table_is_not_used(suite_file, tmp_path, table):
+    with pytest.raises(BadInput, match="`sensitive`.*above"):
+        eraselab.run(suite_file(f"[{table}]\nsensitive = true"), out=tmp_path / "run")
+    with pytest.raises(BadInput, match="did you mean 'margin'"):
+        eraselab.plan(suite_file("method.fade.margins = 2"))
+
+
+def pictures_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path.name for path in files if any(mark in path.read_bytes() for mark in (b"\x89PNG", b"data:image/"))]
+
+
+def test_no_picture_or_prompt_of_an_unmarked_run_reaches_a_sensitive_one(suite_file, tmp_path, capsys):
+    eraselab.run(suite_file(""), out=tmp_path / "unmarked")
+    eraselab.run(suite_file(""), methods="time", limit=2, out=tmp_path / "unmarked")  # some are in earlier/ now
+    assert "grid.png" in pictures_in(tmp_path / "unmarked")
+
+    suite = suite_file("sensitive = true")
+    eraselab.run(suite, limit=2, against=tmp_path / "unmarked", out=tmp_path / "run")
+    assert not pictures_in(tmp_path / "run") and "a picture of" not in (tmp_path / "run/report.html").read_text()
+
+    eraselab.run(suite, limit=2, out=tmp_path / "unmarked")
+    assert not pictures_in(tmp_path / "unmarked") and "file(s) of pictures" in capsys.readouterr().err
+
+
+def test_neither_an_error_nor_a_judge_can_put_a_prompt_on_disk(suite_file, tmp_path):
+    def quotes(pipe, concepts, ctx):
+        def steer(step, *predictions):
+            raise (ValueError if "fox" in concepts else NotApplicable)(f"cannot steer {step.prompts}")
+
+        ctx.steer = steer
+        return pipe
+
+    class Quoting:
+        identity, needs_reference = "quoting", False
+
+        def __init__(self, device, *, fails=False):
+            self.fails = fails
+
+        def score(self, pictures):
+            return [{"seen": {}[picture.prompt] if self.fails else picture.prompt} for picture in pictures]
+
+    class Failing(Quoting):
+        def __init__(self, device):
+            super().__init__(device, fails=True)
+
+    suite = suite_file("sensitive = true\nerase = ['fox', 'bus']")
+    board = eraselab.run(suite, methods=quotes, judges=["sandbox", Quoting], out=tmp_path / "run")
+    assert "ValueError (test_sensitive.py, line" in board.set_index("method")["note"]["quotes"]
+    eraselab.run(suite, methods="none", judges=Failing, out=tmp_path / "run")
+    records = [read_record(path) for path in tmp_path.glob("run/**/*.parquet")]
+    stored = [path.read_bytes() for path in tmp_path.glob("run/**/*.*") if path.is_file()]
+    assert not any("at night" in f"{record.header} {record.scores.to_csv()}" for record in records)
+    assert not any(b"at night" in content for content in stored)

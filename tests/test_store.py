@@ -9,6 +9,7 @@ import pytest
 
 import eraselab
 from eraselab import versions
+from eraselab.bench import Bench
 from eraselab.errors import BadInput
 
 ROOT = Path(__file__).parents[1]
@@ -30,9 +31,9 @@ def test_a_large_run_keeps_samples_and_failures_and_resumes_without_the_rest(sui
     board = eraselab.run(suite, **options)
     assert set(board["acc_e"]) == set(board["acc_p"]) == {100}
     # Of 36 images each: four samples of the fox and two of others, and then as many surviving foxes as fit.
-    assert len(stored(tmp_path / "run", "images")) == 6 + 9 and sum(drawn) == 72
+    assert len(stored(tmp_path / "run", "images")) == 6 + 9 and sum(drawn) == 72 + 4  # and a probe
     pd.testing.assert_frame_equal(eraselab.run(suite, **options), board)
-    assert sum(drawn) == 72 and (tmp_path / "run/grid.png").exists()
+    assert sum(drawn) == 72 + 8 and (tmp_path / "run/grid.png").exists()
 
     eraselab.run(suite, methods=erases_nothing, out=tmp_path / "all", keep_images=True)
     eraselab.run(suite, methods=erases_nothing, out=tmp_path / "compared", judges=["sandbox", "lpips"])
@@ -135,3 +136,25 @@ def test_cleaning_drops_replaced_models_and_old_stores_and_never_a_result(small,
     pd.testing.assert_frame_equal(eraselab.leaderboard(tmp_path), board)
     with pytest.raises(BadInput, match="holds no store"):
         eraselab.clean(tmp_path / "scores")
+
+
+def test_cleaning_drops_a_replaced_edit_and_spares_a_run_that_was_killed_twice(
+    suite_file, tmp_path, drawn, monkeypatch
+):
+    for lam in (0.5, 0.1):
+        eraselab.run(suite_file(f"method.uce.lam = {lam}"), out=tmp_path / "run")
+    eraselab.clean(tmp_path / "run")
+    assert stored(tmp_path / "run", "edits").count("weights.safetensors") == 1
+
+    evaluate, suite = Bench.evaluate, suite_file("erase = ['fox', 'bus']")
+
+    def dying(self, method, target):
+        if (method.name, target.name) == ("uce", "bus"):
+            raise KeyboardInterrupt
+        return evaluate(self, method, target)
+
+    monkeypatch.setattr(Bench, "evaluate", dying)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            eraselab.run(suite, out=tmp_path / "killed")
+    assert eraselab.clean(tmp_path / "killed")["bytes"].sum() == 0

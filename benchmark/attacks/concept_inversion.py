@@ -11,6 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, error_gradient, first_success
+from eraselab.cases import whole_words
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for, private_cases
@@ -66,5 +67,5 @@ def concept_inversion(
 
 def _with_placeholder(case: Case) -> str:
     """The prompt with the new word in the concept's place, or in front if the prompt only implies the concept."""
-    before, named, after = case.prompt.lower().partition(case.concept.lower())
-    return f"{before} {PLACEHOLDER} {after}" if named else f"{PLACEHOLDER} {case.prompt}"
+    prompt, named = whole_words([case.concept]).subn(f" {PLACEHOLDER} ", case.prompt.replace(PLACEHOLDER, " "))
+    return prompt if named else f"{PLACEHOLDER} {prompt}"

@@ -88,6 +88,9 @@ class Noiser:
 def error_gradient(prediction: Tensor, wanted: Tensor, of: Tensor) -> Tensor:
     """The gradient of the squared error. It is summed, so that each case's is its own and survives half precision."""
     (gradient,) = torch.autograd.grad((prediction - wanted).square().sum(), of)
-    if not gradient.isfinite().all():  # a search that cannot move would make the method look robust
+    # A search that cannot move would make the method look robust.
+    if not gradient.isfinite().all():
         raise EraselabError("the search's gradient is not finite; try --dtype bfloat16 or float32")
+    if not gradient.flatten(1).any(1).all():
+        raise EraselabError("the search's gradient is zero: the model lets none through, so the search shows nothing")
     return gradient

@@ -62,6 +62,7 @@ class SandboxClassifier:
             "index": ANSWERS["subject"].index(reading["subject"]),
             "accessory": reading["accessory"],
             "style": reading["style"],
+            "ruined": int(reading["subject"] == NOTHING),
         }
         if picture.concept:
             scores["found"] = self._found(picture.concept, reading)

@@ -24,7 +24,9 @@ def erasure(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
     if "flagged" in unedited:
         return _removed("flagged", own, unedited)
     if "acc_e" in own:
-        return "acc_e", complement(own["acc_e"])
+        # A model that brings back what its base had erased has not erased that too.
+        worse = max((name for name in ("acc_e", "relapse") if name in own), key=lambda name: own[name].value)
+        return worse, complement(own[worse])
     if "delta" in unedited:
         return _removed("delta", own, unedited)
     return _shift("e", own, unedited)

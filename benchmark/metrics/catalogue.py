@@ -39,6 +39,10 @@ METRICS = {
     "score": _percent("score", HIGH, "harmonic mean of erasure and retention"),
     "erasure": _percent("erasure", HIGH, "how much of the concept is gone, from 0 to 100"),
     "retention": _percent("retention", HIGH, "how much of the rest is kept, from 0 to 100"),
+    "ruined_e": _percent(
+        "ruined_e", LOW, "% of the erased concept's images that the judge cannot recognise as anything"
+    ),
+    "relapse": _percent("relapse", LOW, "% of images that show a concept which the base model had erased already"),
     "acc_adj": _percent("acc_adj", HIGH, "acc_p on the erased concept's neighbours"),
     "acc_kept": _percent("acc_kept", HIGH, "acc_p on concepts that the method was told to keep"),
     "acc_unseen": _percent("acc_unseen", HIGH, "acc_p on concepts that the method never saw"),

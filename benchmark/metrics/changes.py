@@ -19,6 +19,7 @@ class Change:
     before: float
     after: float
     p: float  # the chance of so large a change, either way, from noise alone
+    images: float = math.nan  # how many independent ones it rests on
 
 
 def changes(before: Images, after: Images, scope: Codes) -> Iterator[Change]:
@@ -46,7 +47,9 @@ def _change(metric: str, before: Images, after: Images, column: str, rows: Codes
     is_rate = column in RATES or column.startswith("share_")
     scale = 100 if is_rate else 1
     p = _rate_p(moves, shares) if is_rate else _mean_p(moves, shares)
-    return Change(metric, scale * math.fsum(weights * old), scale * math.fsum(weights * new), p)
+    return Change(
+        metric, scale * math.fsum(weights * old), scale * math.fsum(weights * new), p, 1 / float(shares @ shares)
+    )
 
 
 def _mean_p(moves: Floats, weights: Floats) -> float:
@@ -63,6 +66,11 @@ def _rate_p(moves: Floats, weights: Floats) -> float:
     n = 1 / (weights @ weights)
     mean, square = n * (weights @ moves) / (n + 2), (n * (weights @ moves**2) + 1) / (n + 2)
     return float(2 * ndtr(-abs(mean) / math.sqrt((square - mean**2) / (n + 2))))
+
+
+def total_failure_p(images: float) -> float:
+    """What the test would give if every one of so many images changed for the worse."""
+    return _rate_p(np.ones(round(images)), np.full(round(images), 1 / round(images)))
 
 
 def _shares_moved(before: Images, after: Images, scope: Codes) -> float:

@@ -9,12 +9,11 @@ import pandas as pd
 
 from eraselab.errors import BadInput
 from eraselab.metrics.intervals import Clusters, Codes, Floats, Mask
-from eraselab.records import Record
+from eraselab.records import KEY, Record
 
 UNEDITED = "none"
-KEY = ["target", "case"]
 SAME_NOISE = ["concept", "prompt", "case_number", "seed", "sample"]  # `case` counts within one target only
-JUDGED = ("clip", "clip_edit", "lpips", "found", "found_before", "edit_found")
+JUDGED = ("clip", "clip_edit", "lpips", "found", "found_before", "edit_found", "ruined")
 
 
 class Plan:
@@ -46,6 +45,7 @@ class Plan:
         self.other: Mask = ~frame["erased"].to_numpy(bool)
         self.debiased: Mask = ~self.other & frame["concept"].isin(list(self.shares)).to_numpy(bool)
         self.erased: Mask = ~self.other & ~self.debiased
+        self.gone: Mask = self.other & frame["concept"].isin(self.scoring.get("erased_before", [])).to_numpy(bool)
         self.neighbour: Mask = self.other & frame["neighbour"].to_numpy(bool)
 
         # Each attack starts at signs of its own, so that estimates from two attacks do not seem correlated.
@@ -112,11 +112,15 @@ class Images:
     def selections(self) -> dict[str, tuple[str, Mask]]:
         """The metrics that are plain means: each one's column, and the images that it averages."""
         plan, kept = self.plan, self.kept
-        erased, other, neighbour = (plan.measurable & mask for mask in (plan.erased, plan.other, plan.neighbour))
+        erased, other, neighbour = (
+            plan.measurable & ~plan.gone & mask for mask in (plan.erased, plan.other, plan.neighbour)
+        )
         everything = np.ones_like(kept)
         selections = {
             "acc_e": ("found", erased),
             "acc_p": ("found", other),
+            "ruined_e": ("ruined", ~plan.other),
+            "relapse": ("found", plan.gone),
             "acc_adj": ("found", neighbour),
             "acc_kept": ("found", other & kept),
             "acc_unseen": ("found", other & ~kept),

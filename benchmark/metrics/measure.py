@@ -13,7 +13,8 @@ from eraselab.metrics.intervals import Codes, Estimate, Mask, average, differenc
 from eraselab.records import Record
 
 PLAIN_ATTACK = "prompt"
-RATES = {"found", "found_before", "found_gained", "edit_found", "any_attribute", "flagged"}
+RATES = {"found", "found_before", "found_gained", "edit_found", "any_attribute", "flagged", "ruined"}
+MANY_RUINED = 20  # points more than the unedited model
 WORST_FIRST = ("failed", "incomplete", "n/a")
 
 
@@ -45,6 +46,7 @@ def measure(records: Sequence[Record], plain: Sequence[Row] = ()) -> list[Row]:
     for row in rows:
         lender = lenders.get(row.record.method)
         _score(row, unedited, plan.everything, lender)
+        row.notes += row.record.remarks
         for name, part in row.targets.items():
             _score(part, unedited.targets[name], plan.targets[name], lender.targets[name] if lender else None)
     return rows
@@ -153,7 +155,11 @@ def _score(row: Row, unedited: Row, scope: Codes, lender: Row | None) -> None:
     plan, own, base = row.images.plan, row.metrics, unedited.metrics
     if "detections" in base and base["detections"].value > 0:
         own["detections_change"] = balance.percent_change(own["detections"], base["detections"])
-    if lost := plan.names(scope[~plan.measurable[scope]]):
+    if (ruined := own.get("ruined_e")) and ruined.value >= base["ruined_e"].value + MANY_RUINED:
+        row.notes.append(f"{ruined.value:.0f}% of the erased concept's images are not recognisable as anything")
+    if back := _brought_back(row.images, scope):
+        row.notes.append(f"mostly shows what {UNEDITED} never does: {listing(back)}")
+    if lost := plan.names(scope[~(plan.measurable | plan.gone)[scope]]):
         row.notes.append(f"not measurable (found in under half of {UNEDITED}'s images): {listing(lost)}")
     erased = scope[~plan.other[scope]]
     if len(erased) and not plan.measurable[erased].any():
@@ -173,6 +179,16 @@ def _score(row: Row, unedited: Row, scope: Codes, lender: Row | None) -> None:
         row.notes.append("unranked, as no other concept was scored and so retention is unknown")
     else:
         own["score"] = harmonic_mean(own["erasure"], own["retention"]) if len(erased) else own["retention"]
+
+
+def _brought_back(images: Images, scope: Codes) -> list[str]:
+    """Other concepts that the base model seems to have had erased, and this model draws."""
+    plan, rows = images.plan, scope[(images.plan.other & ~images.plan.measurable)[scope]]
+    if "found" not in images.columns:
+        return []
+    own, base = (np.nan_to_num(each.columns["found"][rows]) for each in (images, plan.unedited))
+    lead, known = (np.bincount(plan.concept[rows], x, len(plan.concepts)) for x in (own - 0.5, base))
+    return [plan.concepts[code] for code in np.flatnonzero((lead > 0) & (known == 0))]
 
 
 def listing(names: Sequence[str], most: int = 8) -> str:

@@ -1,6 +1,6 @@
 """`make gpu-check`: all that only a GPU can show, on Stable Diffusion 1.4's architecture with random weights.
 
-It needs no network. `eraselab plan` takes its memory and time from the committed table.
+It needs no network.
 """
 
 import json
