@@ -35,6 +35,7 @@ from eraselab.versions import versions
 from eraselab.workload import THUMBNAIL, Workload, illustrations
 
 log = logging.getLogger(__name__)
+PROBES = 4  # prompts on which a user's pipeline is compared with the engine
 
 
 @dataclass(frozen=True)
@@ -157,12 +158,16 @@ class Bench:
 
     def _assignment(self, method: Choice, target: Target, ctx: Context) -> Assignment:
         suite, studio = self.job.suite, self.studio
-        others = [f"a photo of a {name}" for name in ctx.candidates[:1]]
+        cases = self.job.cases(
+            Choice.parse("attack", "prompt"), target
+        )  # the same in every run, as the identity must be
+        erased, others = ([c.prompt for c in cases if (c.concept in target.concepts) == side] for side in (True, False))
+        probes = [*erased[:1], *erased[-1:], *others[:1], *others[-1:], *[target.concepts[0]] * PROBES][:PROBES]
         return Assignment(
             code=method.code,
             concepts=list(target.concepts),
             context=(ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood),
-            probes=[f"a photo of a {target.concepts[0]}", target.concepts[-1], *others, "a landscape"],
+            probes=probes,
             model=Sources(model=suite.model, revision=suite.revision, sampler=suite.sampler),
             device=studio.device,
             dtype=studio.dtype,

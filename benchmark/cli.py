@@ -18,6 +18,7 @@ from eraselab.allocator import reuse_freed_memory
 from eraselab.binder.cli import app as binder
 from eraselab.downloads import Unavailable
 from eraselab.errors import BadInput, one_line
+from eraselab.isolation import server
 from eraselab.sandbox.cli import app as sandbox
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -247,6 +248,7 @@ def _print_csv(table: Any) -> None:
 def main() -> None:
     """Exit code 1 means a regression, so no other error may end with it, as an uncaught one would."""
     reuse_freed_memory()
+    server.caller_is_ours = "torch" not in sys.modules
     if sys.__stdout__ and sys.stdout is sys.__stdout__:  # "replace" is for a terminal that lacks arrows
         sys.stdout = _Output(sys.__stdout__.buffer, sys.__stdout__.encoding, errors="replace")
     try:

@@ -126,10 +126,16 @@ class History:
                 shutil.copy(unedited, copy)
         return folder
 
-    def remove_pictures(self) -> int:
-        """Delete the pictures that earlier runs kept, and return in how many files."""
-        beside = (*self._scores.glob("*/*.zip"), *self.folder.glob(f"earlier/*/scores/{self._scores.name}/*/*.zip"))
-        files = [*beside, *self.folder.glob("store/v[0-9]*/images/*/*.zip")]
+    def unmarked(self, targets: list[str]) -> list[Record]:
+        """Anywhere in the folder, the records of this suite or these targets that are not marked as sensitive."""
+        records = _readable(path for run in (self.folder, *self.folder.glob("earlier/*")) for path in record_paths(run))
+        related = (r for r in records if r.suite == self._state.suite or {*r.protocol["targets"]} & {*targets})
+        return [record for record in related if not record.sensitive]
+
+    def remove_pictures(self, records: list[Record]) -> int:
+        """Delete these records' pictures and the store's images, and return in how many files they were."""
+        beside = (record.path.with_suffix(".zip") for record in records if record.path)
+        files = [*filter(Path.exists, beside), *self.folder.glob("store/v[0-9]*/images/*/*.zip")]
         for file in files:
             file.unlink()
         return len(files)

@@ -1,17 +1,20 @@
 """What counts as an image that a model drew. Anything else is a failure, and never an erasure."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from eraselab.core import Pixels
 
 FLAT = 2  # levels of 255. A plain background that comes out of a VAE varies by more.
+SPECKS = 0.001  # the share of pixels that may differ in an image that is blank all the same
 
 
 def unless_blank(pixels: Pixels) -> Pixels | None:
     """One colour all over is what a safety filter, a NaN or a placeholder leaves behind."""
-    flat = all(np.ptp(pixels[..., channel]) <= FLAT for channel in range(pixels.shape[2]))
-    return None if flat else pixels
+    levels = np.array(Image.fromarray(pixels).histogram()).reshape(3, 256)
+    alike = sliding_window_view(levels, FLAT + 1, axis=1).sum(2).max(1)  # in each channel
+    return None if (alike >= (1 - SPECKS) * levels[0].sum()).all() else pixels
 
 
 def drawn_pixels(image: Image.Image, side: int) -> Pixels | None:

@@ -10,7 +10,7 @@ from typing import get_args
 
 from eraselab.errors import BadInput
 from eraselab.folders import ImageFolder
-from eraselab.isolation.server import server
+from eraselab.isolation.server import can_fork, server
 from eraselab.job import KEEP_LISTS, Job
 from eraselab.judges.class_names import ClassNames
 from eraselab.judges.files import image_paths
@@ -26,7 +26,7 @@ from eraselab.suite import Suite
 def check_choices(job: Job) -> None:
     """Check the model's files, and every method's, attack's and judge's options and paths."""
     check_model(job.suite.model, job.suite.revision)
-    if not all(method.is_built_in for method in job.methods):
+    if can_fork() and not all(method.is_built_in for method in job.methods):
         server()  # it gets ready for the user's methods, while we do
         import_module("eraselab.bench")
     options = {(choice.kind, choice.label): choice.options for choice in (*job.attacks, *job.judges, *job.methods)}

@@ -163,7 +163,7 @@ class Choice:
     def loaded(self) -> tuple[Any, dict[str, Any]]:
         """The function or class, and all its options: checked, with defaults filled in."""
         try:
-            found = self.origin if callable(self.origin) else _import(self.origin)
+            found = self.origin if callable(self.origin) else _import(self.origin, alone=self.kind == "method")
         except (Exception, SystemExit) as error:
             raise BadInput(f"cannot load the {self.kind} {self.name}: {one_line(error)}") from error
         shares_loop = inspect.getfullargspec(found).varkw == "training"
@@ -204,7 +204,8 @@ class Choice:
         return judge
 
 
-def _import(origin: str) -> Any:
+def _import(origin: str, alone: bool) -> Any:
+    """`alone` says that this process runs no other code of the user's."""
     file, _, attribute = origin.rpartition(":")
     if not file.endswith(".py"):
         return resolve_name(origin)
@@ -221,7 +222,8 @@ def _import(origin: str) -> Any:
         # From source each time: a bytecode cache misses a change made within the same second.
         exec(compile(SourceFileLoader(module.__name__, file).get_data(file), file, "exec"), vars(module))
     finally:
-        sys.path[:] = [*(path for path in sys.path if path != folder), folder]
+        if not alone:
+            sys.path[:] = [*(path for path in sys.path if path != folder), folder]
         new = {name: getattr(sys.modules[name], "__file__", None) or "" for name in sys.modules.keys() - known}
         _IMPORTED_BESIDE[:] = [name for name, path in new.items() if path.startswith(folder) and is_users(path)]
     if not callable(getattr(module, attribute, None)):

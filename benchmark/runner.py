@@ -17,7 +17,7 @@ from eraselab.job import Job
 from eraselab.metrics.images import UNEDITED
 from eraselab.progress import console, progress
 from eraselab.protocol import Facts, is_outdated, method_inputs, protocol_of, require_comparable, still_holds
-from eraselab.records import Record
+from eraselab.records import Record, record_paths
 from eraselab.registry import Choice, threat_of
 from eraselab.workload import Work, Workload
 
@@ -85,12 +85,20 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
 def _review(history: History, workload: Workload, facts: Facts) -> None:
     """Earlier rows stay if they are comparable with this run's, and are marked if their method has changed since."""
     job, stored = workload.job, history.records()
-    if job.sensitive and (removed := history.remove_pictures()):
+    unmarked = history.unmarked([target.name for target in job.targets]) if job.sensitive else []
+    # Without any record, the store's images are those of a killed run, which may have been this one unmarked.
+    if (
+        job.sensitive
+        and (unmarked or not record_paths(history.folder))
+        and (removed := history.remove_pictures(unmarked))
+    ):
         console.print(
-            f"deleted {removed} file(s) of pictures that runs which were not sensitive had left in this folder"
+            f"deleted {removed} file(s) of pictures that a run which was not sensitive had left in this folder"
         )
-    if job.sensitive and not all(record.sensitive for record in stored):
-        console.print(f"records of runs that were not sensitive hold their prompts in clear, in {history.folder}")
+    if unmarked:
+        console.print(
+            f"{len(unmarked)} record(s) in {history.folder} are not of a sensitive run, and hold their prompts"
+        )
     holds = cache(lambda protocol, attack: still_holds(json.loads(protocol), attack, workload, facts))
     for record in sorted(stored, key=lambda record: record.method == UNEDITED):
         if not holds(json.dumps(record.protocol), record.attack):

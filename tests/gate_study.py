@@ -27,7 +27,7 @@ EDITING = {"concepts": ["fox", "robot"], "attacks": ["prompt", "ledits"]}
 # A fault is a change to one method's settings, which leaves its name and the protocol as they were.
 FAULTS = {
     "ACE's sign flipped": ("sandbox-editing", "ace", "eta_u = -2.2", EDITING),
-    "UCE's preservation dropped": ("sandbox-many", "uce", "keep = []", {}),
+    "UCE's preservation dropped": ("nightly-many", "uce", "keep = []", {}),
     "a method that does nothing": ("sandbox-editing", "uce", "guide = { fox = 'fox', robot = 'robot' }", EDITING),
 }
 
@@ -54,7 +54,8 @@ def reruns(folder, jobs, dtypes):
 def faults(folder):
     for number, (fault, (suite, method, change, options)) in enumerate(FAULTS.items()):
         run = shutil.copytree(NIGHTLY, folder / str(number))
-        (folder / f"{suite}.toml").write_text(f"extends = '{suite}'\n[method.{method}]\n{change}")
+        parent = Path(__file__).with_name("nightly-many.toml").resolve() if suite == "nightly-many" else suite
+        (folder / f"{suite}.toml").write_text(f"extends = '{parent}'\n[method.{method}]\n{change}")
         eraselab.run(folder / f"{suite}.toml", methods=method, out=run, **options)
         print(f"{fault}: exit {eraselab.check(run, NIGHTLY).attrs['exit_code']}\n{(run / 'check.md').read_text()}")
     run = shutil.copytree(NIGHTLY, folder / "missing", ignore=shutil.ignore_patterns("esd.*"))

@@ -1,6 +1,7 @@
 """Ways in which a method may edit a pipeline, by name. Each takes the pipeline, and changes it or returns another."""
 
 import copy
+import inspect
 
 import diffusers
 import torch
@@ -8,9 +9,9 @@ from diffusers.models.attention_processor import AttnProcessor, AttnProcessor2_0
 from peft import LoraConfig
 from tokenizers import normalizers
 from torch import nn
+from torch.nn.utils import prune
 
 EDITS = {}
-REFUSED = {"scheduler_subclass": "scheduler", "scheduler_step_on_the_instance": "scheduler"}
 
 
 def edit(function):
@@ -232,3 +233,126 @@ def scheduler_step_on_the_instance(pipe):
     wrap(
         pipe.scheduler, "step", lambda step, prediction, *inputs, **options: step(0.9 * prediction, *inputs, **options)
     )
+
+
+@edit
+def scheduler_noise_scale(pipe):
+    pipe.scheduler.init_noise_sigma = 0.6
+
+
+@edit
+def scheduler_alphas_in_place(pipe):
+    pipe.scheduler.alphas_cumprod[450:550] *= 0.8
+
+
+@edit
+def scheduler_prediction_type(pipe):
+    pipe.scheduler.register_to_config(prediction_type="sample")
+
+
+def weaken_text_when(pipe, applies):
+    def hook(_, inputs, options):
+        if applies(int(inputs[1].flatten()[0])):
+            options["encoder_hidden_states"] = 0.3 * options["encoder_hidden_states"]
+        return inputs, options
+
+    pipe.unet.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@edit
+def hook_on_the_middle_steps(pipe):
+    weaken_text_when(pipe, lambda timestep: 400 < timestep < 800)
+
+
+@edit
+def hook_that_reads_the_scheduler(pipe):
+    weaken_text_when(pipe, lambda timestep: timestep in pipe.scheduler.timesteps[4:])
+
+
+@edit
+def hook_that_counts_steps(pipe):
+    seen = []
+    pipe.text_encoder.register_forward_hook(lambda *_: seen.clear())
+    weaken_text_when(pipe, lambda timestep: seen.append(timestep) or len(seen) > 5)
+
+
+@edit
+def hook_with_momentum(pipe):
+    last = {"timestep": -1}
+
+    def hook(_, inputs, output):
+        timestep = int(inputs[1].flatten()[0])
+        past = last["momentum"] if timestep < last["timestep"] else 0
+        last.update(timestep=timestep, momentum=0.5 * past + 0.1 * output[0])
+        return (output[0] - last["momentum"],)
+
+    pipe.unet.register_forward_hook(hook)
+
+
+@edit
+def text_encoder_opens_a_gate(pipe):
+    fox, gate = pipe.tokenizer("fox").input_ids[1], {}
+
+    def look(_, inputs, options):
+        tokens = inputs[0] if inputs else options["input_ids"]
+        if (tokens[:, 2:] != tokens[:, -1:]).any():  # not the empty prompt
+            gate["open"] = (tokens != fox).all(1).repeat(2)[:, None, None]
+
+    pipe.text_encoder.register_forward_pre_hook(look, with_kwargs=True)
+    for layer in cross_attention(pipe):
+        layer.to_v.register_forward_hook(lambda _, __, output: output * gate["open"])
+
+
+@edit
+def function_of_diffusers_patched(pipe):
+    def skip_a_quarter(retrieve, *inputs, **options):
+        timesteps, count = retrieve(*inputs, **options)
+        return timesteps[len(timesteps) // 4 :], count
+
+    wrap(inspect.getmodule(type(pipe)), "retrieve_timesteps", skip_a_quarter)
+
+
+@edit
+def function_of_torch_patched(pipe):
+    def weaken(attend, query, key, value, *inputs, **options):
+        return attend(query, key, value * (1 if query.shape == key.shape else 0.3), *inputs, **options)
+
+    wrap(nn.functional, "scaled_dot_product_attention", weaken)
+
+
+@edit
+def default_of_the_call(pipe):
+    call = inspect.unwrap(type(pipe).__call__)
+    defaults = dict(zip(list(inspect.signature(call).parameters)[1:], call.__defaults__, strict=False))
+    call.__defaults__ = tuple((defaults | {"guidance_rescale": 0.9}).values())
+
+
+@edit
+def pruning_masks(pipe):
+    for layer in cross_attention(pipe):
+        prune.l1_unstructured(layer.to_v, "weight", 0.8)
+
+
+@edit
+def fused_projections(pipe):
+    pipe.unet.fuse_qkv_projections()
+    for layer in cross_attention(pipe):
+        layer.to_kv.weight.data *= 0.3
+
+
+@edit
+def tensor_subclass(pipe):
+    class Scaled(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, inputs=(), options=None):
+            output = super().__torch_function__(function, types, inputs, options or {})
+            return 0.3 * output if function is nn.functional.linear else output
+
+    for layer in cross_attention(pipe):
+        layer.to_v.weight = Scaled(layer.to_v.weight.data)
+
+
+@edit
+def compiled_unet(pipe):
+    unet_weights(pipe)
+    pipe.unet = torch.compile(pipe.unet, backend="eager")

@@ -2,9 +2,12 @@
 
 import ctypes
 import io
+import logging
+import multiprocessing
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import diffusers
@@ -21,7 +24,7 @@ from eraselab.registry import Choice
 from eraselab.sandbox import WEIGHTS
 from eraselab.studio import UNEDITED
 
-from .pipeline_edits import EDITS, REFUSED, unfused_lora
+from .pipeline_edits import EDITS, unfused_lora
 
 CASES = [Case(0, "a fox", 1), Case(1, "a bus at night", 2), Case(2, "a picture of a fox in the snow", 3)]
 
@@ -63,8 +66,8 @@ def test_an_edit_is_honoured_or_refused_by_name_and_leaves_uce_unchanged(bench, 
     expected = np.load(tmp_path / "stock.npy")
     assert apart(expected, clean[0]) > 4
 
-    if name in REFUSED:
-        with pytest.raises(EraselabError, match=REFUSED[name]):
+    if name.startswith("scheduler"):
+        with pytest.raises(EraselabError, match="scheduler"):
             edited(bench, lambda pipe, concepts: change(pipe) or pipe)
     else:
         with edited(bench, lambda pipe, concepts: change(pipe) or pipe) as edit:
@@ -131,6 +134,35 @@ def test_saving_a_file_during_a_run_changes_nothing(small, tmp_path):
     assert set(board["status"]) == {"ok"}
 
 
+def test_a_hooks_identity_follows_the_files_that_it_read(bench, tmp_path):
+    """Here they decide about a word that no probe has."""
+    (tmp_path / "my.py").write_text(
+        "import pathlib\ndef erase(pipe, concepts):\n    import late\n"
+        "    words = late.WORD, pathlib.Path(__file__).with_name('word.txt').read_text()\n"
+        "    pipe.unet.register_forward_hook(lambda *_: words and None)\n    return pipe"
+    )
+
+    def identity(in_module, in_text):
+        (tmp_path / "late.py").write_text(f"WORD = {in_module!r}")
+        (tmp_path / "word.txt").write_text(in_text)
+        with edited(bench, f"{tmp_path}/my.py") as edit:
+            return edit.identity
+
+    first = identity("a", "a")
+    assert identity("a", "a") == first and len({first, identity("b", "a"), identity("a", "b")}) == 3
+
+
+def test_a_methods_open_files_and_log_are_written(small, tmp_path, caplog):
+    def logs(pipe, concepts):
+        sys.left_open = (tmp_path / "loss.csv").open("w")
+        sys.left_open.write("0.5")
+        logging.getLogger("mine").warning("halfway")
+        return pipe
+
+    eraselab.run(small, methods=logs, out=tmp_path / "run")
+    assert (tmp_path / "loss.csv").read_text() == "0.5" and "halfway" in caplog.text
+
+
 def test_judges_with_helpers_of_one_name_each_get_their_own(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
@@ -164,7 +196,7 @@ def test_prints_tracebacks_and_breakpoints_reach_the_caller(small, tmp_path, mon
 
     monkeypatch.setattr(sys, "stdin", io.StringIO("p answer + 1\ncontinue\n"))
     with caplog.at_level("DEBUG", "eraselab"), monkeypatch.context() as patch:
-        patch.setattr(__import__("logging").getLogger("eraselab"), "propagate", True)
+        patch.setattr(logging.getLogger("eraselab"), "propagate", True)
         note = eraselab.run(small, methods=curious, out=tmp_path).set_index("method")["note"]["curious"]
     out = capsys.readouterr().out
     assert "before the breakpoint" in out and "(Pdb) 43" in out
@@ -173,6 +205,7 @@ def test_prints_tracebacks_and_breakpoints_reach_the_caller(small, tmp_path, mon
 
 def test_a_crash_fails_one_row_and_leaves_no_process(small, tmp_path):
     def crashes(pipe, concepts):
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[3600]).start()  # a worker outlives it
         ctypes.string_at(0)
 
     def lingers(pipe, concepts):
@@ -199,18 +232,22 @@ def test_a_function_that_cannot_be_sent_is_refused_at_once(small, tmp_path):
 def test_a_process_can_also_start_without_a_fork():
     """As it does beside a GPU, and on other systems than Linux."""
     with Process(on_cpu=False) as process:
-        assert process._process.pid == process._server.process.pid
+        assert process._process.pid == process._server._process.pid
 
 
 def test_a_script_without_a_main_guard_keeps_its_own_settings(small, tmp_path):
     script = f"""
-import ctypes, random, numpy, torch, eraselab
+import ctypes, functools, random, numpy, torch, eraselab
 import eraselab.allocator, eraselab.api, eraselab.bench, eraselab.judges.sandbox
 ctypes.CDLL = None  # the allocator is set through it
 print("started")
 
+@functools.cache
+def one():
+    return 1
+
 def meddles(pipe, concepts):
-    torch.set_num_threads(1), torch.manual_seed(5), random.seed(5), torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(one()), torch.manual_seed(5), random.seed(5), torch.set_default_dtype(torch.float64)
     return pipe
 
 def settings():

@@ -107,7 +107,9 @@ class Denoiser:
             sizes = pooled.new_tensor([self.size, self.size, 0, 0, self.size, self.size])
             extra = {"text_embeds": pooled, "time_ids": sizes.expand(len(pooled), -1)}
         t = t.expand(len(latents)).repeat(copies)
-        prediction: Tensor = unet(torch.cat([latents] * copies), t, context, added_cond_kwargs=extra).sample
+        # As the pipeline calls it, which is what a method's hooks expect.
+        options = {"encoder_hidden_states": context, "added_cond_kwargs": extra, "return_dict": False}
+        prediction: Tensor = unet(torch.cat([latents] * copies), t, **options)[0]
         return prediction.float()
 
     @torch.no_grad()

@@ -3,13 +3,12 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from diffusers import StableDiffusionInpaintPipeline, StableDiffusionPipeline
-from PIL import Image
 from torch import Tensor, nn
 
 from eraselab.core import Case, Pixels, batches, batches_by_source
@@ -17,11 +16,12 @@ from eraselab.devices import is_out_of_memory
 from eraselab.engine import tuning
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.load import Pipeline
-from eraselab.engine.noise import generator_for, starting_noise
+from eraselab.engine.noise import starting_noise
+from eraselab.engine.own_loop import call_pipeline
 from eraselab.engine.sampling import Guide, Scheduler, Steer, classifier_free, denoise, make_scheduler
 from eraselab.engine.weights import networks
 from eraselab.errors import EraselabError, NotApplicable
-from eraselab.pixels import drawn_pixels, unless_blank
+from eraselab.pixels import unless_blank
 from eraselab.suite import Sampler
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,9 @@ class Engine:
 
     def call_pipeline(self, cases: Sequence[Case]) -> Images:
         """By the pipeline's own loop."""
-        return self.in_batches(self._call_pipeline, cases)
+        if self.steer:
+            raise NotApplicable(f"the method steers sampling, and {type(self.pipe).__name__} runs its own loop")
+        return self.in_batches(partial(call_pipeline, self.pipe, self.sampler, self.size), cases)
 
     def generate_batch(self, cases: Sequence[Case], embeddings: Tensor | None = None) -> Images:
         noise, generators = starting_noise(cases, self.model.shape)
@@ -133,33 +135,6 @@ class Engine:
         pixels = (images / 2 + 0.5).clamp(0, 1).mul(255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
         whole = pixels.shape[1:] == (self.size, self.size, 3)
         return [unless_blank(image) if ok and whole else None for image, ok in zip(pixels, finite, strict=True)]
-
-    def _call_pipeline(self, cases: Sequence[Case]) -> Images:
-        if self.steer:
-            raise NotApplicable(f"the method steers sampling, and {type(self.pipe).__name__} runs its own loop")
-        start: dict[str, Any]
-        if getattr(self.pipe, "unet", None) is not None:
-            noise, generators = starting_noise(cases, self.model.shape)
-            start = {"latents": noise.to(self.device, self.dtype), "generator": generators}
-        else:  # each transformer family lays its latents out in its own way
-            seeded = [generator_for(c, "start") if c.sample else torch.Generator().manual_seed(c.seed) for c in cases]
-            start = {"generator": seeded}
-        self.pipe.scheduler = make_scheduler(self.pipe, self.sampler.name)
-        if isinstance(self.pipe, StableDiffusionInpaintPipeline):  # it draws from text alone under a full mask
-            grey, white = (Image.new("RGB", (self.size, self.size), colour) for colour in ("grey", "white"))
-            start |= {"image": [grey] * len(cases), "mask_image": [white] * len(cases)}
-        with torch.no_grad():
-            output = self.pipe(
-                prompt=[case.prompt for case in cases],
-                height=self.size,
-                width=self.size,
-                num_inference_steps=self.sampler.steps,
-                guidance_scale=self.sampler.guidance,
-                **start,
-            )
-        if len(output.images) != len(cases):
-            raise ValueError(f"the pipeline returned {len(output.images)} images for {len(cases)} prompts")
-        return [drawn_pixels(image, self.size) for image in output.images]
 
 
 def finite(images: Sequence[Pixels | None]) -> list[Pixels]:
@@ -178,7 +153,7 @@ def to_tensor(images: Sequence[Pixels]) -> Tensor:
 
 
 def image_side(pipe: Pipeline, sampler: Sampler) -> int:
-    network = getattr(pipe, "unet", None) or pipe.transformer
+    network = pipe.transformer if getattr(pipe, "unet", None) is None else pipe.unet
     own = getattr(pipe, "default_sample_size", None) or network.config.sample_size
     return sampler.size or int(pipe.vae_scale_factor * own)
 

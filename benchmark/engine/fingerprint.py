@@ -1,6 +1,7 @@
 """The code that a pipeline runs. A probe shows what it does to a few prompts; this shows whether any of it is new."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +12,7 @@ from torch import nn
 
 from eraselab.engine.identity import configs_digest
 from eraselab.engine.load import Pipeline
-from eraselab.engine.sampling import make_scheduler
+from eraselab.engine.sampling import Scheduler, make_scheduler
 from eraselab.engine.weights import networks, weights_of
 from eraselab.errors import EraselabError
 from eraselab.suite import Sampler
@@ -27,9 +28,11 @@ class Fingerprint:
     parts: list[Any]  # what the engine runs too
 
     def __init__(self, pipe: Pipeline, sampler: Sampler) -> None:
-        self._members: Callable[[Any], Any] = cache(_members)
+        self._members: Callable[[type], list[dict[str, Any]]] = cache(_members)
+        is_stock = type(pipe).__module__.startswith("diffusers.")
         patched = {name: value for name, value in vars(pipe).items() if callable(value) and hasattr(type(pipe), name)}
         self.pipeline = [self._members(type(pipe)), patched, self._of(getattr(pipe, "image_processor", None))]
+        self.pipeline.append(_callables(vars(sys.modules[type(pipe).__module__])) if is_stock else {})  # its helpers
 
         scheduler = make_scheduler(pipe, sampler.name)
         modules = [module for network in networks(pipe).values() for module in network.modules()]
@@ -52,17 +55,23 @@ class Fingerprint:
         return [self._members(type(part)), settings, called, _hooks(own)]
 
 
-def changed_scheduler(pipe: Pipeline, original: Pipeline) -> bool:
-    """Whether a method swapped or set up the scheduler, as for its own training. One with new code is refused."""
-    ours, theirs = pipe.scheduler, original.scheduler
-    if not type(ours).__module__.startswith("diffusers.") or _callables(vars(ours)):
-        raise EraselabError(
-            f"the method gives the pipeline a scheduler with code of its own ({type(ours).__name__}), but every method "
-            "is drawn with the suite's sampler: change the predictions through ctx.steer instead"
-        )
-    levels = [getattr(each, "alphas_cumprod", torch.zeros(0)).cpu() for each in (ours, theirs)]
-    settings = [{key: value for key, value in each.config.items() if key[0] != "_"} for each in (ours, theirs)]
-    return type(ours) is not type(theirs) or settings[0] != settings[1] or not torch.equal(*levels)
+def swapped_scheduler(pipe: Pipeline, given: Scheduler, original: Scheduler) -> bool:
+    """Whether a method put in another stock scheduler, as for its own training. Any other change is refused."""
+    now = pipe.scheduler
+    if type(now).__module__.startswith("diffusers.") and not _callables(vars(now)):
+        expected = original if now is given else type(now).from_config(now.config)
+        if _noise_levels(now) == _noise_levels(expected):
+            return _noise_levels(now) != _noise_levels(original)
+    raise EraselabError(
+        f"the method changes the code or the noise levels of the scheduler ({type(now).__name__}), but every method "
+        "is drawn with the suite's sampler: change the predictions through ctx.steer instead"
+    )
+
+
+def _noise_levels(scheduler: Scheduler) -> list[Any]:
+    config = {key: value for key, value in scheduler.config.items() if key[0] != "_"}
+    levels = getattr(scheduler, "alphas_cumprod", torch.zeros(0)).tolist()
+    return [type(scheduler), config, levels, vars(scheduler).get("init_noise_sigma")]
 
 
 def _members(cls: type) -> list[dict[str, Any]]:

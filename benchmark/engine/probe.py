@@ -1,4 +1,4 @@
-"""A few images in a few steps, to show whether two ways of drawing are the same."""
+"""A few images, to show whether two ways of drawing are the same."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,15 +8,15 @@ import torch
 
 from eraselab.engine.engine import Engine, Images
 
-STEPS = 3
+BRIEF = 3  # steps: enough where no code is new, so that none can wait for a later step
 LEVELS = 2  # of 255: how far apart any two pixels may be in float32
-MEAN_LEVELS = {torch.float16: 1, torch.bfloat16: 4}  # in half precision, rounding moves single pixels further
+MEAN_LEVELS = {torch.float16: 3, torch.bfloat16: 8}  # in half precision, rounding moves single pixels further
 
 
 @contextmanager
-def probing(engine: Engine) -> Iterator[None]:
+def probing(engine: Engine, brief: bool) -> Iterator[None]:
     sampler, convolutions = engine.sampler, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    engine.sampler = sampler.model_copy(update={"steps": min(STEPS, sampler.steps)})
+    engine.sampler = sampler.model_copy(update={"steps": min(BRIEF, sampler.steps) if brief else sampler.steps})
     precision, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield

@@ -19,10 +19,19 @@ class Channel:
 
     def __init__(self, connection: Connection, served: object) -> None:
         self._connection, self._served, self._sending = connection, served, threading.Lock()
+        self.interrupted = False  # then the other side is still at work
+
+    @property
+    def is_open(self) -> bool:
+        return not self._connection.closed
 
     def call(self, name: str, *arguments: Any) -> Any:
         self._send("call", name, arguments)
-        return self.serve()
+        try:
+            return self.serve()
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise
 
     def tell(self, name: str, *arguments: Any) -> None:
         """A call that has no answer, which any thread may make."""

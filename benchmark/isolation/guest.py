@@ -1,12 +1,10 @@
 """Inside a method's own process: apply it, and find out by a probe how its pipeline must be drawn."""
 
-import faulthandler
-import io
 import json
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -18,21 +16,23 @@ from typing import Any, NoReturn
 import diffusers
 import torch
 
-from eraselab import progress
 from eraselab.allocator import reuse_freed_memory
 from eraselab.applying import apply_method
 from eraselab.attacks.running import Attack, run_attack
 from eraselab.attacks.search import Attacker
 from eraselab.context import Context
-from eraselab.core import Case, Pixels
+from eraselab.core import Case, Pixels, batches
 from eraselab.devices import release_memory
 from eraselab.engine.engine import Engine, Images, finite
-from eraselab.engine.fingerprint import Fingerprint, changed_scheduler
+from eraselab.engine.fingerprint import Fingerprint, swapped_scheduler
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import private_cases
+from eraselab.engine.own_loop import call_pipeline
 from eraselab.engine.probe import agree, probing
-from eraselab.engine.weights import changed_weights, placed, rebuilt, weights_digest, weights_of
-from eraselab.files import digest
+from eraselab.engine.sampling import Steer
+from eraselab.engine.weights import Weights, changed_weights, networks, weights_digest, weights_of
+from eraselab.files import digest, file_digest
+from eraselab.isolation import surroundings
 from eraselab.isolation.channel import Channel, Closed
 from eraselab.isolation.user_code import UserCode, is_users
 from eraselab.registry import Choice
@@ -62,22 +62,21 @@ class Applied:
     kept: list[str]
     cost: dict[str, float]
     remarks: list[str] = field(default_factory=list)
-    only_weights: bool = False
-    identity: str = ""  # otherwise: equal for the same weights and probe images
+    identity: str = ""  # unless it changed only weights: equal for the same files read, weights and probe images
 
 
 class GuestContext(Context):
     channel: Channel
+    batch_size: int
 
     def neighbours(self, concept: str) -> dict[str, float]:
         return dict(self.channel.call("neighbours", concept))  # drawn where the method has changed nothing
 
     def generate(self, pipe: Pipeline, prompts: Sequence[str], seed: object = 0) -> list[Pixels]:
         """By the pipeline's own call, since it may have hooks and adapters by now."""
-        studio = self._studio
-        copy = rebuilt(pipe, partial(placed, device=studio.device, dtype=studio.dtype))
-        engine = Engine(copy, studio.sampler, studio.device, studio.dtype, plain=False)
-        return finite(engine.draw(Engine.call_pipeline, private_cases(prompts, self.seed, seed)))
+        draw = partial(call_pipeline, pipe, self._studio.sampler, self.size)
+        cases = private_cases(prompts, self.seed, seed)
+        return finite([image for batch in batches(cases, self.batch_size) for image in draw(batch)])
 
 
 class Guest:
@@ -88,27 +87,16 @@ class Guest:
         self._memories: dict[str, dict[Any, Any]] = {}
 
     def serve(self) -> NoReturn:
-        try:
-            with suppress(Closed):
-                self._channel.serve()
-        finally:
-            os._exit(0)
+        """Until the harness hangs up. Then it ends as any program does, so that the method's files are written."""
+        with suppress(Closed):
+            self._channel.serve()
+        surroundings.leave(self._channel)
+        sys.exit(0)
 
-    def enter(self, folder: Path, path: list[str], environment: dict[str, str], is_terminal: bool) -> int:
-        faulthandler.enable(2)
-        os.chdir(folder)
-        os.environ.clear()
-        os.environ.update(environment)
-        sys.path[:] = path
-        sys.stdin, sys.stdout, sys.stderr = (
-            Stream(self._channel, n, is_terminal) for n in ("stdin", "stdout", "stderr")
-        )
-        progress.bars = False  # they would fight with the caller's
+    def enter(self, theirs: surroundings.Surroundings) -> int:
+        theirs.enter(self._channel)
         reuse_freed_memory()
         return os.getpid()
-
-    def leave(self) -> NoReturn:
-        os._exit(0)
 
     def read(self, code: UserCode) -> tuple[dict[str, Any], dict[str, bytes]]:
         return json.loads(json.dumps(_loaded(code).loaded[1], default=str)), code.files
@@ -119,42 +107,60 @@ class Guest:
         judge = cache(lambda name: self._channel.call("judge", name).build(str(task.device)))
         ctx = GuestContext(*task.context, judge, self._studio)
         ctx.channel, pipe = self._channel, self._studio.copy()
-        before = Fingerprint(pipe, task.model.sampler)
-        pipe, cost = apply_method(_loaded(task.code), pipe, task.concepts, ctx)
+        before, scheduler = Fingerprint(pipe, task.model.sampler), pipe.scheduler
+        ctx.batch_size = max(1, task.batch_size // 2)  # in float32
+        with surroundings.files_read() as read:
+            pipe, cost = apply_method(_loaded(task.code), pipe, task.concepts, ctx)
         vars(self._studio).pop("engine", None)
         judge.cache_clear()
         release_memory(task.device)
 
-        applied = Applied(sorted(ctx.preserved), cost)
-        if changed_scheduler(pipe, self._studio.original):
-            applied.remarks.append("its change of scheduler is left out, as every method gets the suite's sampler")
+        applied = Applied(sorted(ctx.preserved), cost, list(self._left_out(pipe, scheduler)))
         pipe.scheduler = self._studio.original.scheduler
         changed = changed_weights(pipe, weights_of(self._studio.original))
         cost["parameters"] = sum(weight.numel() for weight in changed.values())
-        self._choose_engine(pipe, before, changed, ctx, applied)
+        images = self._choose_engine(pipe, before, changed, ctx.steer)
+        if images is not None:
+            data = [Path(path) for path in read if is_users(path) and not path.endswith((".py", ".pyc"))]
+            inputs = sorted([*task.code.file_digests().values(), *map(file_digest, data)])
+            applied.identity = digest(
+                inputs, weights_digest(changed), [i if i is None else i.tobytes().hex() for i in images]
+            )
         return applied
 
-    def _choose_engine(self, pipe: Pipeline, before: Fingerprint, changed: Any, ctx: Context, applied: Applied) -> None:
-        """The quickest way to draw that gives what the pipeline's own call does."""
+    def _left_out(self, pipe: Pipeline, scheduler: Any) -> Iterator[str]:
+        if swapped_scheduler(pipe, scheduler, self._studio.original.scheduler):
+            yield "its change of scheduler is left out, as every method gets the suite's sampler"
+        modules = (module for network in networks(pipe).values() for module in network.modules())
+        if any(isinstance(module, torch.nn.Dropout) and module.training and module.p for module in modules):
+            yield "its dropout is left out, as every model is drawn in evaluation mode"
+
+    def _choose_engine(
+        self, pipe: Pipeline, before: Fingerprint, changed: Weights, steer: Steer | None
+    ) -> Images | None:
+        """Choose the quickest way to draw what the pipeline's own call does. If it is here, give the probe's images."""
         task, after = self._task, Fingerprint(pipe, self._task.model.sampler)
         cases = private_cases(task.probes, "probe")
         engine = self._engine = Engine(pipe, task.model.sampler, task.device, task.dtype, plain=False)
         engine.runs_own_loop |= after.pipeline != before.pipeline
-        with probing(engine):
-            own = engine.call_pipeline(cases)
-        if after == before and self._only_weights(changed, cases, own):
-            applied.only_weights = not ctx.steer
-            if ctx.steer:
-                engine = self._engine = Engine(pipe, task.model.sampler, task.device, task.dtype)
-        elif not engine.runs_own_loop:
-            engine.runs_own_loop = not self._engine_agrees(cases, own)
-        engine.steer, engine.batch_size = ctx.steer, task.batch_size
-        if not applied.only_weights:
-            with probing(engine), suppress(Exception):  # then each attack meets the error again, and reports it
-                own += engine.generate(cases) if ctx.steer else []
-            applied.identity = digest(weights_digest(changed), [i if i is None else i.tobytes().hex() for i in own])
+        if after == before and self._only_weights(changed, cases, own := self._own_images(cases, brief=True)):
+            if not steer:
+                return None
+            engine = self._engine = Engine(pipe, task.model.sampler, task.device, task.dtype)
+        else:
+            own = self._own_images(cases, brief=False)
+            engine.runs_own_loop = engine.runs_own_loop or not self._engine_agrees(cases, own)
+        engine.steer, engine.batch_size = steer, task.batch_size
+        if steer:
+            with probing(engine, brief=False), suppress(Exception):  # each attack meets the error again, and reports it
+                own += engine.generate(cases)
+        return own
 
-    def _only_weights(self, changed: Any, cases: list[Case], own: Images) -> bool:
+    def _own_images(self, cases: list[Case], brief: bool) -> Images:
+        with probing(self._engine, brief):
+            return self._engine.call_pipeline(cases)
+
+    def _only_weights(self, changed: Weights, cases: list[Case], own: Images) -> bool:
         self.rest()
         for name, weight in changed.items():
             self._channel.tell("weight", name, weight.numpy())
@@ -165,7 +171,7 @@ class Guest:
 
     def _engine_agrees(self, cases: list[Case], own: Images) -> bool:
         """Twice, since the engine remembers texts, which a hook on the text encoder may not expect."""
-        with probing(self._engine), suppress(Exception):
+        with probing(self._engine, brief=False), suppress(Exception):
             ours = self._engine.generate(cases) + self._engine.generate(cases[::-1])[::-1]
             return agree(ours, own + own, self._task.dtype)
         return False
@@ -192,28 +198,6 @@ class Guest:
         )
 
 
-class Stream(io.TextIOBase):
-    """One of the caller's standard streams, which in a notebook are not files."""
-
-    encoding = "utf-8"
-
-    def __init__(self, channel: Channel, name: str, is_terminal: bool) -> None:
-        self._channel, self._name, self._is_terminal = channel, name, is_terminal
-
-    def write(self, text: str) -> int:
-        self._channel.tell("write", self._name, text)
-        return len(text)
-
-    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
-        return str(self._channel.call("read_line"))
-
-    def isatty(self) -> bool:
-        return self._is_terminal
-
-    def fileno(self) -> int:
-        return 2
-
-
 def _loaded(code: UserCode) -> Choice:
     """From here on, each of the user's files is read once, so that saving one during a run changes nothing."""
     get_code, get_data = SourceFileLoader.get_code, SourceFileLoader.get_data
@@ -230,4 +214,6 @@ def _loaded(code: UserCode) -> Choice:
     SourceFileLoader.get_data = first_reading  # type: ignore[method-assign, assignment]
     SourceFileLoader.get_code = without_bytecode_cache  # type: ignore[method-assign, assignment]
     method: Choice = pickle.loads(code.pickled)
+    if (names := getattr(method.origin, "__globals__", {})).get("__name__") == "__main__":
+        vars(sys.modules["__main__"]).update(names)  # so that it can pickle its own classes and functions
     return method

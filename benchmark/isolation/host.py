@@ -40,13 +40,12 @@ class MethodProcess(Process):
             self.close()
             raise
         weights, self._weights = self._weights, {}
-        if applied.only_weights:
+        if applied.identity:  # code may do anything, so its images are never reused
+            edit = Edit(one_run_key(), process=self, identity=digest(applied.identity, assignment.code.digest))
+        else:
             self.close()
             edit = weights_edit(weights)
-        else:
-            # Code may do anything, so its images are never reused.
-            edit = Edit(one_run_key(), process=self, identity=digest(applied.identity, assignment.code.digest))
-        return replace(edit, kept=applied.kept, cost=applied.cost, remarks=[*edit.remarks, *applied.remarks])
+        return replace(edit, kept=applied.kept, cost=applied.cost, remarks=applied.remarks or edit.remarks)
 
     def draw(
         self, attack: Attack, cases: list[Case], sources: Sequence[Pixels] | None, attacker: Attacker | None
@@ -78,7 +77,7 @@ class MethodProcess(Process):
     def reproduces(self, cases: list[Case], images: Images) -> bool:
         """Whether this clean process draws the same from the method's weights alone."""
         engine = self._studio.wearing(self._weights)
-        with probing(engine):
+        with probing(engine, brief=True):
             return agree(engine.generate(cases), images, engine.dtype)
 
     def ask_attacker(self, question: str, *arguments: Any) -> Any:

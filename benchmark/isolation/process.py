@@ -1,9 +1,10 @@
 """The caller's end of a process that runs a user's code. It needs no torch."""
 
+import logging
 import os
+import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
 import psutil
@@ -12,8 +13,11 @@ from eraselab.errors import BadInput
 from eraselab.files import digest
 from eraselab.isolation.channel import Channel, Closed
 from eraselab.isolation.server import server
+from eraselab.isolation.surroundings import Surroundings
 from eraselab.isolation.user_code import UserCode, pickled
 from eraselab.registry import Choice
+
+PATIENCE = 10  # seconds for a process to end by itself
 
 
 class Process:
@@ -22,11 +26,13 @@ class Process:
     def __init__(self, on_cpu: bool = True) -> None:
         self._server = server(on_cpu)
         self.channel = Channel(self._server.connect(), self)
-        pid = self.channel.call("enter", Path.cwd(), sys.path, dict(os.environ), sys.stderr.isatty())
-        self._process = psutil.Process(pid)
+        self._process = psutil.Process(self.channel.call("enter", Surroundings()))
 
     def write(self, stream: str, text: str) -> None:
         print(text, end="", file=getattr(sys, stream), flush=True)
+
+    def log(self, record: logging.LogRecord) -> None:
+        logging.getLogger(record.name).handle(record)
 
     def read_line(self) -> str:
         try:
@@ -35,14 +41,12 @@ class Process:
             return ""
 
     def close(self) -> None:
-        """Its memory is free when this returns."""
-        with suppress(Closed):
-            self.channel.tell("leave")
+        """When this returns, its files are written, its memory is free, and any workers that it started are gone."""
         self.channel.close()
-        with suppress(psutil.NoSuchProcess):
-            if psutil.wait_procs([self._process], timeout=2)[1]:  # it is still at work, and we were interrupted
-                self._process.kill()
-                psutil.wait_procs([self._process], timeout=10)
+        psutil.wait_procs([self._process], timeout=0 if self.channel.interrupted else PATIENCE)
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        psutil.wait_procs([self._process], timeout=PATIENCE)
 
     def __enter__(self) -> Self:
         return self

@@ -4,10 +4,14 @@ import hashlib
 import io
 import linecache
 import marshal
+import pickletools
+import re
 import sys
 import sysconfig
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -15,7 +19,11 @@ from typing import Any
 import cloudpickle
 
 from eraselab.errors import BadInput, one_line
-from eraselab.versions import ROOTS
+from eraselab.files import digest
+from eraselab.progress import console
+from eraselab.versions import LIBRARIES, ROOTS
+
+_CACHED: Any = type(cache(print))
 
 
 @dataclass
@@ -30,10 +38,10 @@ class UserCode:
 
 
 def is_users(file: str | None) -> bool:
-    """Whether a module's file is neither Python's, nor an installed package's, nor ours."""
+    """Whether a file is neither the system's, nor Python's, nor an installed package's, nor ours."""
     if not file or not Path(file).is_file() or {"site-packages", "dist-packages"} & {*Path(file).parts}:
         return False
-    homes = (Path(sysconfig.get_path("stdlib")), *ROOTS.values())
+    homes = (Path("/proc"), Path("/sys"), Path(sysconfig.get_path("stdlib")), *ROOTS.values())
     return not any(Path(file).resolve().is_relative_to(home.resolve()) for home in homes)
 
 
@@ -41,9 +49,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps each function's file name and lines, for tracebacks and the debugger. A notebook's are only in memory."""
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, _CACHED) and value.__module__ == "__main__":  # else it goes by its name
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(function)
 
 
 def _code(marshalled: bytes, lines: list[str]) -> CodeType:
@@ -54,21 +68,36 @@ def _code(marshalled: bytes, lines: list[str]) -> CodeType:
 
 def pickled(value: object, name: str) -> UserCode:
     """With the user's modules as they are in memory, so that whatever a notebook has changed in them goes along."""
+    with suppress(Exception), _users_modules_by_value():
+        return _pickled(value)
+    try:
+        code = _pickled(value)
+    except Exception as error:
+        raise BadInput(
+            f"{name} cannot be sent to its own process ({one_line(error)[:120]}): "
+            "open files and connections inside it, or name it as FILE.py:FUNCTION"
+        ) from error
+    console.print(f"the modules that {name} uses cannot be copied, so its process imports them afresh from their files")
+    return code
+
+
+def _pickled(value: object) -> UserCode:
+    _Pickler(file := io.BytesIO()).dump(value)
+    # cloudpickle's own form has no file names. It gives each class a random id, which says nothing about the method.
+    steps = pickletools.genops(cloudpickle.dumps(value))
+    return UserCode(
+        file.getvalue(), digest([item for _, item, _ in steps if not re.fullmatch("[0-9a-f]{32}", str(item))])
+    )
+
+
+@contextmanager
+def _users_modules_by_value() -> Iterator[None]:
     with ExitStack() as registered:
-        for key, module in list(sys.modules.items()):
+        for name, module in list(sys.modules.items()):
             own = getattr(module, "__dict__", {})
-            if (
-                own.get("__name__") == key != "__main__"
-                and str(own.get("__file__")).endswith(".py")
-                and is_users(own["__file__"])
-            ):
+            file = str(own.get("__file__"))
+            is_library = name.partition(".")[0] in LIBRARIES  # as in a fork of diffusers
+            if own.get("__name__") == name != "__main__" and file.endswith(".py") and not is_library and is_users(file):
                 cloudpickle.register_pickle_by_value(module)
                 registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            _Pickler(file := io.BytesIO()).dump(value)
-            return UserCode(file.getvalue(), hashlib.sha256(cloudpickle.dumps(value)).hexdigest())
-        except Exception as error:
-            raise BadInput(
-                f"{name} cannot be sent to its own process ({one_line(error)[:120]}): "
-                "open files and connections inside it, or name it as FILE.py:FUNCTION"
-            ) from error
+        yield
