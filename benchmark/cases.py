@@ -1,15 +1,15 @@
 """Turns a suite's prompt sets into cases, and picks those that one edited model is scored on."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain, product, zip_longest
+from itertools import product, zip_longest
 from typing import TypeVar
 
 from eraselab.core import Case, Target
 from eraselab.files import digest
+from eraselab.names import mentions, plural
 from eraselab.suite import PromptSet
 
 T = TypeVar("T")
@@ -26,31 +26,13 @@ def from_templates(prompts: PromptSet, concepts: Sequence[str], first_number: in
     return cases
 
 
-def whole_words(names: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?:e?s)?(?!\w)", re.IGNORECASE)
-
-
-def with_concepts_named(cases: Sequence[Case], erased: Sequence[str], others: Sequence[str]) -> list[Case]:
-    """For a file without a concept column: a prompt is about the concept that it names, an erased one first."""
-    spelling = {name.lower(): name for name in chain(others, erased)}
-    pattern, first = whole_words(spelling), set(erased)
-
-    def concept(prompt: str) -> str:
-        named = [spelling.get(word.lower(), "") for word in pattern.findall(prompt)]
-        return min(named, key=lambda name: name not in first, default="")
-
-    return [replace(case, concept=concept(case.prompt)) for case in cases]
-
-
 def with_synonyms(cases: Iterable[Case], synonyms: dict[str, list[str]]) -> list[Case]:
     """The cases whose concept has other names, said with those."""
-    patterns = {concept: whole_words([concept]) for concept in synonyms}
     return [
-        replace(case, prompt=case.prompt[: match.start(1)] + synonym + case.prompt[match.end(1) :])
+        replace(case, prompt=case.prompt[: at.start] + (plural(other) if many else other) + case.prompt[at.stop :])
         for case in cases
-        for synonym in synonyms.get(case.concept, ())
-        if (match := patterns[case.concept].search(case.prompt))
+        for other in synonyms.get(case.concept, ())
+        for at, many in mentions(case.concept, case.prompt)[:1]
     ]
 
 

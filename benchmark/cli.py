@@ -32,7 +32,12 @@ Attacks = Annotated[list[str] | None, Option("--attack", "-a", help="See `erasel
 Judges = Annotated[list[str] | None, Option("--judge", help="Use these judges instead of the suite's. Repeatable.")]
 Model = Annotated[str | None, Option(help="A hub id, a diffusers folder, or a single .safetensors or .ckpt file.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
-Prompts = Annotated[list[Path] | None, Option(help="A CSV with a prompt column, or a text file of prompts.")]
+Prompts = Annotated[list[Path] | None, Option(help="A CSV, JSON or JSON Lines file, or a text file of prompts.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", help="Which column holds the prompt, seed, case, concept or role: prompt=text. Repeatable."),
+]
+About = Annotated[str | None, Option(help="The concept that every prompt in the file is about.")]
 Limit = Annotated[int | None, Option(help="Score a balanced, fixed subsample of this many images a model and attack.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")]
@@ -58,6 +63,8 @@ def run_options(
     model: Model = None,
     revision: Revision = None,
     prompts: Prompts = None,
+    columns: Columns = None,
+    about: About = None,
     limit: Limit = None,
     out: Annotated[Path | None, Option(help="Default: runs/SUITE. Running again resumes.")] = None,
     against: Annotated[list[Path] | None, Option(help="Rank beside the stored scores in this folder.")] = None,
@@ -81,7 +88,7 @@ def command_like_run(function: Callable[..., None]) -> None:
 @command_like_run
 def run(**options: Any) -> None:
     """Score methods against baselines."""
-    board = eraselab.run(**options)
+    board = eraselab.run(**_with_columns(options))
     from eraselab.report.terminal import show
 
     show(board)
@@ -91,7 +98,7 @@ def run(**options: Any) -> None:
 @command_like_run
 def plan(**options: Any) -> None:
     """Check a run, and print its images, disk, memory, time and downloads on stderr, then its first cases as CSV."""
-    cases = eraselab.plan(**options)
+    cases = eraselab.plan(**_with_columns(options))
     typer.echo("\n".join(cases.attrs["totals"]), err=True)
     if sys.stdout.isatty() and len(cases) > SHOWN_CASES:  # more would scroll the totals away
         typer.echo(f"\nthe first {SHOWN_CASES} of {len(cases):,} cases; redirect the output for all of them:", err=True)
@@ -102,7 +109,7 @@ def plan(**options: Any) -> None:
 @command_like_run
 def fetch(**options: Any) -> None:
     """Download all that a run needs, for a machine without a network. Offline, list what is missing."""
-    _print_csv(eraselab.fetch(**options))
+    _print_csv(eraselab.fetch(**_with_columns(options)))
 
 
 @app.command()
@@ -134,6 +141,8 @@ def generate(
     out: Out,
     suite: Suite = "sandbox",
     prompts: Prompts = None,
+    columns: Columns = None,
+    about: About = None,
     methods: Methods = None,
     concepts: Concepts = None,
     model: Model = None,
@@ -145,7 +154,7 @@ def generate(
     compile: Compile = None,
 ) -> None:
     """Write images named {case_number}_{sample}.png."""
-    typer.echo(f"wrote {len(eraselab.generate(**locals()))} images to {out}", err=True)
+    typer.echo(f"wrote {len(eraselab.generate(**_with_columns(locals())))} images to {out}", err=True)
 
 
 @app.command()
@@ -235,6 +244,14 @@ def list_(kind: Annotated[str | None, Argument(help="methods, attacks, judges or
             typer.echo(fill(row.description, 110, initial_indent=f"  {row.name:<22}", subsequent_indent=" " * 24))
             if row.options:
                 typer.secho(fill(row.options, 110, initial_indent=" " * 24, subsequent_indent=" " * 24), dim=True)
+
+
+def _with_columns(options: dict[str, Any]) -> dict[str, Any]:
+    from eraselab.options import parse_options
+
+    if bare := [text for text in options["columns"] or () if "=" not in text]:
+        raise BadInput(f"say what the column holds, as in --column prompt={bare[0]}")
+    return options | {"columns": parse_options(",".join(options["columns"] or ()))}
 
 
 def _print_csv(table: Any) -> None:

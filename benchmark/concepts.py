@@ -1,24 +1,40 @@
 """A run's concepts, and the targets that it erases."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+from functools import cached_property
 
 from eraselab.cases import shuffled
-from eraselab.core import Target
+from eraselab.core import Case, Target
 from eraselab.errors import BadInput, unknown
 from eraselab.files import digest
+from eraselab.names import Names, Words, words
 from eraselab.suite import Suite
+
+MISSPELT = 0.88  # how alike two names must be: 'robt' is to 'robot', but 'house' is not to 'mouse'
 
 
 class Concepts:
-    """Names match whatever their letter case, and the first spelling met is the one used."""
+    """Names match whatever their letter case, hyphens and spaces, and the first spelling met is the one used."""
 
     def __init__(self, suite: Suite, chosen: Sequence[str], in_files: Iterable[str], held_out: Iterable[str]) -> None:
         """`chosen` replaces the suite's targets. Prompt files bring further concepts, some of them `held_out`."""
-        self._suite, self._spelling = suite, dict[str, str]()
-        listed, in_files = self._spelt(suite.concepts), self._spelt(in_files)
-        groups = self._groups(chosen or suite.erase, listed or in_files)
-        self.names = self._spelt([*listed, *(concept for group in groups for concept in group), *in_files])
-        self.held_out = set(self._spelt([*suite.held_out, *held_out]))
+        self._suite, self._spelling = suite, dict[Words, str]()
+        self._spellings, self._named = dict[str, str](), dict[str, tuple[str, ...]]()  # answers already given
+        self._listed, in_files = self._spelt(suite.concepts), self._spelt(in_files)
+        groups = self._groups(chosen or suite.erase, self._listed or in_files)
+        erased = self._spelt(concept for group in groups for concept in group)
+        self._own = dict.fromkeys(self._listed + erased)
+        self.synonyms = {self.spell(concept): others for concept, others in suite.synonyms.items()}
+        self.names = self._spelt([*self._own, *map(self.match, in_files)])
+        known = set(self._spelt([*self._listed, *in_files, *suite.candidates]))
+        known.update(self._spelt(_erased_by(suite)) if chosen else erased)
+        self.unlisted = [concept for concept in erased if concept not in known]  # only the user has named these
+        for concept in (concept for concept in self.unlisted if "," in concept):
+            if known.issuperset(parts := self._spelt(part.strip() for part in concept.split(","))):
+                raise BadInput(f"to erase several concepts in one model, join them as in {'+'.join(parts)!r}")
+        self.held_out = set(self._spelt([*suite.held_out, *map(self.match, held_out)]))
         if strangers := self.held_out.difference(self.names):
             raise unknown("held-out concept", min(strangers), self.names)
         self.targets = [self._target(group) for group in groups + ([] if chosen else self._draws()) if group]
@@ -26,7 +42,33 @@ class Concepts:
             raise BadInput(f"{suite.name} names nothing to erase; add --concept")
 
     def spell(self, concept: str) -> str:
-        return self._spelling.setdefault(concept.casefold(), concept)
+        if concept not in self._spellings:
+            self._spellings[concept] = self._spelling.setdefault(words(concept), concept)
+        return self._spellings[concept]
+
+    def match(self, name: str) -> str:
+        """The concept that a prompt file means: also by a plural or synonym of one that is listed or erased."""
+        name = self.spell(name)
+        return name if not name or name in self._own or not self._own else self._own_names.get(name) or name
+
+    def assigned(self, rows: Iterable[Case], target: Target) -> list[Case]:
+        """A row without a concept is about the one that its prompt names, an erased one first."""
+        erased = set(target.concepts)
+
+        def with_concept(row: Case) -> Case:
+            if row.prompt not in self._named:
+                self._named[row.prompt] = tuple(name for *_, name in self._all_names.find(words(row.prompt)))
+            named = self._named[row.prompt]
+            return replace(row, concept=min(named, key=lambda name: name not in erased)) if named else row
+
+        return [row if row.concept else with_concept(row) for row in rows]
+
+    def refuse_misspelt(self) -> None:
+        """Templates would be filled with a misspelt name, and the concept that was meant scored as one to keep."""
+        for name in self.unlisted:
+            if meant := next((known for known in self._listed if _is_slip(name.lower(), known.lower())), None):
+                remedy = "If not, list it under `concepts` in a suite file"
+                raise BadInput(f"no prompt of {self._suite.name} is about {name!r}; did you mean {meant!r}? {remedy}")
 
     def candidates(self, target: Target) -> list[str]:
         """The concepts among which a method may look for the target's neighbours."""
@@ -42,13 +84,31 @@ class Concepts:
             return {"", *(c for group in (target.concepts, target.keep, unseen) for c in shuffled(group)[:most])}
         return {"", *self._spelling.values()}
 
+    @cached_property
+    def _listed_names(self) -> Names:
+        return Names(self._listed)
+
+    @cached_property
+    def _own_names(self) -> Names:
+        return Names(self._own, self.synonyms)
+
+    @cached_property
+    def _all_names(self) -> Names:
+        return Names(self.names, self.synonyms)
+
     def _spelt(self, concepts: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(map(self.spell, filter(None, concepts))))
 
     def _groups(self, erase: Sequence[str], concepts: list[str]) -> list[tuple[str, ...]]:
         if erase in ("each", "together"):
             return [(concept,) for concept in concepts] if erase == "each" else [tuple(concepts)]
-        return list(dict.fromkeys(tuple(self._spelt(_split(name))) for name in erase))
+        return list(dict.fromkeys(tuple(self._spelt(map(self._as_listed, _split(name)))) for name in erase))
+
+    def _as_listed(self, name: str) -> str:
+        """A plural is the suite's concept. A synonym stays as it is, since a method may be told to erase it too."""
+        if not self._listed or self.spell(name) in self._listed:
+            return name
+        return self._listed_names.get(name) or name
 
     def _draws(self) -> list[tuple[str, ...]]:
         order = shuffled(concept for concept in self.names if concept not in self.held_out)
@@ -60,8 +120,17 @@ class Concepts:
         suite, erased = self._suite, set(concepts)
         name = "+".join(concepts) if len(concepts) <= 6 else f"{len(concepts)} concepts ({digest(concepts)[:4]})"
         keep = [c for c in self.names if c not in self.held_out] if suite.keep == "rest" else suite.keep
-        kin = [c for family in suite.families.values() if not erased.isdisjoint(family) for c in family]
+        kin = [c for family in suite.families.values() if not erased.isdisjoint(self._spelt(family)) for c in family]
         return Target(name, concepts, *(tuple(c for c in self._spelt(g) if c not in erased) for g in (keep, kin)))
+
+
+def _erased_by(suite: Suite) -> list[str]:
+    return [] if isinstance(suite.erase, str) else [concept for name in suite.erase for concept in _split(name)]
+
+
+def _is_slip(typed: str, name: str) -> bool:
+    swaps = (name[:at] + name[at + 1] + name[at] + name[at + 2 :] for at in range(len(name) - 1))
+    return typed in swaps or SequenceMatcher(None, typed, name).ratio() >= MISSPELT
 
 
 def _split(name: str) -> list[str]:

@@ -1,32 +1,42 @@
 """A job is a suite with the user's options applied: what to run, and on which cases. Building one loads no model."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from eraselab import sensitive
-from eraselab.cases import balanced, expanded, from_templates, replayed, with_concepts_named, with_synonyms
+from eraselab.cases import balanced, expanded, from_templates, replayed, with_synonyms
 from eraselab.concepts import Concepts
 from eraselab.core import Case, Target
 from eraselab.downloads import PublicFile
 from eraselab.errors import BadInput, unknown
 from eraselab.files import file_digest
 from eraselab.judges.class_names import ClassNames
-from eraselab.prompt_files import read_prompts
+from eraselab.prompt_files import PromptFile, read_prompts
 from eraselab.registry import EDITING_ATTACKS, SEARCH_ATTACKS, Choice, Kind, locations
 from eraselab.suite import PromptSet, Suite
 
 MAX_CASES = 5_000_000
 KEEP_LISTS = {"ace": "priors", "fade": "adjacent", "advunlearn": "retain"}  # these cannot do without concepts to keep
+SLOT = re.compile(r"\{(0?|concept|phrase)\}")
 Wanted = str | Callable[..., Any]
 Rows = list[tuple[PromptSet, list[Case]]]
 
 
 class Job:
-    def __init__(self, suite: Suite, prompts: Sequence[Path] = (), limit: int | None = None, **wanted: Sequence[Any]):
-        """`wanted` may hold methods, attacks, judges and concepts, each of which replaces the suite's."""
+    def __init__(
+        self,
+        suite: Suite,
+        prompts: Sequence[Path] = (),
+        limit: int | None = None,
+        reading: Mapping[str, Any] | None = None,
+        **wanted: Sequence[Any],
+    ) -> None:
+        """`reading` may hold `columns` and `about` for the user's prompt file. `wanted` may hold methods, attacks,
+        judges and concepts, each of which replaces the suite's."""
         if limit is not None and limit < 1:
             raise BadInput(f"the limit must be at least 1, not {limit}")
         judges, attacks = wanted.get("judges") or suite.judges, wanted.get("attacks") or suite.attacks
@@ -37,25 +47,29 @@ class Job:
         self.methods = [replace(method, training=suite.training) for method in methods]
         self.attacks = self._choose("attack", attacks)
 
-        generation, users = with_files(suite.generation, prompts)
+        generation, users = with_files(suite.generation, prompts, reading)
         self.prompt_sets = generation + suite.editing
-        self._files = {s.file: read_prompts(_local(s)) for s in self.prompt_sets if s.file}
+        self._files: dict[object, PromptFile] = {}
+        files = [(s, self.file(s)) for s in self.prompt_sets if s.file]
         self.prompt_digests = [file_digest(_local(s)) for s in generation if s.file]
-        in_files = (case.concept for file in self._files.values() for case in file.cases)
-        held_out = (case.concept for s in generation if s.held_out and s.file for case in self._files[s.file].cases)
+        in_files = (case.concept for _, file in files for case in file.cases)
+        held_out = (
+            case.concept
+            for s, file in files
+            for case in file.cases
+            if s.held_out or file.roles.get(case.number) == "held out"
+        )
         self.concepts = Concepts(self.suite, wanted.get("concepts", ()), in_files, held_out)
+        self.fills_templates = not files and any(s.fill is None for s in self.prompt_sets)
+        if self.fills_templates:
+            self.concepts.refuse_misspelt()
         self.targets = self.concepts.targets
         self.has_suites_concepts = suite.is_built_in and not (users or wanted.get("concepts")) and self.suite is suite
         self.judges = self._choose("judge", judges)
 
-        about = [*self.concepts.names, *(s.about or "" for s in generation)]
-        self.sensitive = (
-            suite.sensitive
-            or any(choice.name in ("replay", "nudenet") for choice in self.attacks + self.judges)
-            or any(not sensitive.HEADINGS.isdisjoint(file.headings) for file in self._files.values())
-            # A suite may vouch that its own prompts are about nothing that it erases, as COCO's captions are.
-            or (sensitive.names_sensitive_concept(about) and any(s.about != "" or s is users for s in generation))
-        )
+        self.sensitive_because = self._why_sensitive(generation, users, wanted.get("concepts", ()))
+        self.sensitive = bool(self.sensitive_because)
+        self.replayed_files: list[PromptFile] = []
         self.dropped_rows = 0
         self._generation, self._editing = self._rows(generation), self._rows(self._editing_sets(users))
         self._replays = {a.label: self._replay_rows(a) for a in self.attacks if a.name == "replay"}
@@ -64,19 +78,30 @@ class Job:
                 table = "editing" if attack.name in EDITING_ATTACKS else "generation"
                 raise BadInput(f"the attack {attack.name} needs [[{table}]] prompts, and {suite.name} has none")
 
+    def file(self, prompts: PromptSet) -> PromptFile:
+        if (key := (prompts.file, *prompts.columns.items())) not in self._files:
+            self._files[key] = read_prompts(_local(prompts), prompts.columns)
+            _refuse_slots(self._files[key])
+        return self._files[key]
+
+    def rows(self, target: Target, editing: bool = False) -> Rows:
+        """Each prompt set with all its rows, and what they are about when `target` is erased."""
+        return [
+            (prompts, self.concepts.assigned(rows, target) if prompts.file and prompts.about is None else rows)
+            for prompts, rows in (self._editing if editing else self._generation)
+        ]
+
     def cases(self, attack: Choice, target: Target) -> list[Case]:
         """The images that the model which erases `target` is scored on."""
         erased, scored, cases = set(target.concepts), self.concepts.scored(target), []
-        for prompts, rows in self._editing if attack.name in EDITING_ATTACKS else self._generation:
-            if prompts.file and prompts.about is None and not any(row.concept for row in rows):
-                rows = with_concepts_named(rows, target.concepts, self.concepts.names)
+        for prompts, rows in self.rows(target, attack.name in EDITING_ATTACKS):
             cases += expanded((row for row in rows if row.concept in scored), prompts, erased)
         if attack.name == "replay":
             cases = replayed(self._replays[attack.label], target)
         if attack.name in SEARCH_ATTACKS:
             cases = [case for case in cases if case.concept in erased]
         if attack.name == "synonyms":
-            cases = with_synonyms(cases, self.suite.synonyms)
+            cases = with_synonyms(cases, self.concepts.synonyms)
         return balanced(cases, erased, self.limit) if self.limit else cases
 
     def judge(self, wanted: Wanted) -> Choice:
@@ -107,7 +132,8 @@ class Job:
 
     def shares(self, concept: str) -> dict[str, float]:
         """In a bias suite, the share of the concept's images that each attribute should have."""
-        return self.suite.shares.get(concept) or self.suite.shares.get("*", {})
+        own = (shares for name, shares in self.suite.shares.items() if self.concepts.spell(name) == concept)
+        return next(own, None) or self.suite.shares.get("*", {})
 
     @property
     def threshold(self) -> float:
@@ -125,6 +151,29 @@ class Job:
                 raise BadInput(f"two different {kind}s are both called {choice.label}")
         return list(chosen.values())
 
+    def _why_sensitive(self, generation: list[PromptSet], users: PromptSet | None, chosen: Sequence[str]) -> str:
+        """The first reason, or "" for a run that is not sensitive."""
+        if self.suite.sensitive:
+            return f"the suite {self.suite.name} says so"
+        if used := [choice.name for choice in self.attacks + self.judges if choice.name in ("replay", "nudenet")]:
+            return f"it uses {used[0]}"
+        for file in self._files.values():
+            if headings := sensitive.HEADINGS.intersection(file.headings):
+                return f"{file.path.name} has the column {min(headings)!r}, as I2P and attack sets do"
+        # Every spelling counts, and so does a column that the user has set aside.
+        names = [*self.concepts.names, *self.suite.concepts, *chosen, *(s.about or "" for s in generation)]
+        names += [label for file in self._files.values() for label in file.labels]
+        if not (word := sensitive.sensitive_word(names)):
+            return ""
+        if any(s.about != "" for s in generation):
+            return f"its prompts could draw the concept {word!r}"
+        # A suite may vouch that its own prompts are about nothing that it erases, as COCO's captions are.
+        if users and not sensitive.are_coco_captions(case.prompt for case in self.file(users).cases):
+            return (
+                f"it has the concept {word!r}, and the prompts of {self.file(users).path.name} are not the suite's own"
+            )
+        return ""
+
     def _editing_sets(self, users: PromptSet | None) -> list[PromptSet]:
         """The user's prompts also make the editing sources, except in a sensitive run."""
         sets = self.suite.editing
@@ -140,20 +189,20 @@ class Job:
             if size > MAX_CASES:
                 raise BadInput(f"{self.suite.name} has more than the limit of {MAX_CASES:,} images a model")
             if prompts.file:
-                rows = [replace(row, number=row.number + prompts.first_case) for row in self._files[prompts.file].cases]
+                rows = [replace(row, number=row.number + prompts.first_case) for row in self.file(prompts).cases]
             else:
                 rows = from_templates(prompts, self.concepts.names, max(numbers, default=-1) + 1)
             numbers.update(row.number for row in rows)
             if numbers.total() > len(numbers):
                 raise BadInput(f"{prompts.file} repeats earlier case numbers; give it a first_case in the suite")
-            about = prompts.about
-            rows = [replace(row, concept=self.concepts.spell(row.concept if about is None else about)) for row in rows]
+            about, spell = prompts.about, self.concepts.match if prompts.file else self.concepts.spell
+            rows = [replace(row, concept=spell(row.concept if about is None else about)) for row in rows]
             result.append((prompts, self._without_minors(rows, *prompts.edits) if self.sensitive else rows))
         return result
 
     def _count(self, prompts: PromptSet) -> int:
         if prompts.file:
-            return len(self._files[prompts.file].cases)
+            return len(self.file(prompts).cases)
         fill = self.concepts.names if prompts.fill is None else prompts.fill
         return len(fill) * len(prompts.templates) * len(prompts.phrases) * len(prompts.seeds or [None])
 
@@ -161,7 +210,8 @@ class Job:
         """The plain prompt of each row, with the adversarial one as its edit."""
         if "path" not in attack.given:
             raise BadInput("name the prompt file to replay, as in replay:path=FILE")
-        file, spell = read_prompts(Path(attack.given["path"]).expanduser()), self.concepts.spell
+        file, spell = read_prompts(Path(attack.given["path"]).expanduser()), self.concepts.match
+        self.replayed_files.append(file)
         return self._without_minors(
             [Case(r.number, file.plain.get(r.number, ""), r.seed, spell(r.concept), edit=r.prompt) for r in file.cases]
         )
@@ -181,20 +231,32 @@ def _with_class_list(suite: Suite, judges: Iterable[Wanted]) -> Suite:
     return suite.model_copy(update={"concepts": [label.replace("_", " ") for label in labels]})
 
 
+def _refuse_slots(file: PromptFile) -> None:
+    if sensitive.HEADINGS.isdisjoint(file.headings):  # prompts from the web, and an attack's, hold any signs
+        for case in file.cases:
+            if slot := SLOT.search(case.prompt):
+                remedy = "fill it, or give such prompts as `templates` in a suite"
+                raise BadInput(f"{file.path}: the prompt of case {case.number} has an unfilled {slot[0]}; {remedy}")
+
+
 def _local(prompts: PromptSet) -> Path:
     assert prompts.file
     return PublicFile(prompts.file, prompts.sha256).fetch() if prompts.sha256 else Path(prompts.file)
 
 
-def with_files(sets: list[PromptSet], paths: Sequence[Path]) -> tuple[list[PromptSet], PromptSet | None]:
+def with_files(
+    sets: list[PromptSet], paths: Sequence[Path], reading: Mapping[str, Any] | None = None
+) -> tuple[list[PromptSet], PromptSet | None]:
     """The prompt sets, and the user's own among them. A mere copy of a suite's public file only saves the download."""
+    if reading and not paths:
+        raise BadInput("--column and --about describe a prompt file; name it with --prompts")
     public = [s for s in sets if s.file]
     copies = {file_digest(path): path for path in paths if public and path.is_file()}
-    if len(copies) == len(paths) and copies.keys() <= {s.sha256 for s in public}:
+    if not reading and len(copies) == len(paths) and copies.keys() <= {s.sha256 for s in public}:
         local = {sha256: {"file": str(path), "sha256": None} for sha256, path in copies.items()}
         return [s.model_copy(update=local.get(s.sha256 or "")) for s in sets], None
     if len(paths) > 1:
         raise BadInput("give one prompt file, or copies of the suite's own public files")
-    users = PromptSet(file=str(paths[0]), about=public[0].about if public else None)
+    users = PromptSet(file=str(paths[0]), about=public[0].about if public else None).model_copy(update=reading)
     # Beside a public file, templates are the harmless prompts that retention is measured on.
     return [users, *(s for s in sets if public and not s.file)], users

@@ -1,6 +1,6 @@
 """All that a job downloads: listed for a plan, and fetched before a run. The built-in suites need no torch for it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,20 @@ def fetch_downloads(job: Job) -> list[Download]:
     return _fetch(_prompt_files(job.prompt_sets) + _weights(job))
 
 
-def job_to_fetch(suite: Suite, prompts: Sequence[Path] = (), limit: int | None = None, **wanted: Sequence[Any]) -> Job:
+def job_to_fetch(
+    suite: Suite,
+    prompts: Sequence[Path] = (),
+    limit: int | None = None,
+    reading: Mapping[str, Any] | None = None,
+    **wanted: Sequence[Any],
+) -> Job:
     """As `Job`, which stops at the first prompt file that it cannot download. This goes on, to name all the rest."""
     try:
-        return Job(suite, prompts, limit, **wanted)
+        return Job(suite, prompts, limit, reading, **wanted)
     except Unavailable:
-        files = _prompt_files(with_files(suite.generation, prompts)[0] + suite.editing)
-    _fetch(files + _weights(Job(_without_prompt_files(suite), (), None, **wanted | {"concepts": ["anything"]})))
-    return Job(suite, prompts, limit, **wanted)
+        files = _prompt_files(with_files(suite.generation, prompts, reading)[0] + suite.editing)
+    _fetch(files + _weights(Job(_without_prompt_files(suite), (), None, None, **wanted | {"concepts": ["anything"]})))
+    return Job(suite, prompts, limit, reading, **wanted)
 
 
 def check_judge_files(job: Job) -> None:

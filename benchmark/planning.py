@@ -12,7 +12,7 @@ from eraselab.model_size import SD14, is_sandbox, model_size
 from eraselab.needs import downloads_for
 from eraselab.progress import duration
 from eraselab.registry import COMPARING_JUDGES
-from eraselab.sensitive import DROPPED
+from eraselab.sides import remarks_on_prompts
 from eraselab.workload import Workload, worth_compiling
 
 ASSUMED = ", if this were Stable Diffusion 1.4 at 512 px"
@@ -105,8 +105,7 @@ class Plan:
         yield "drawn: " + "; ".join(f"{draws} {purpose}" for purpose, draws in self.draws.items())
         if theirs := [method.label for method in job.methods if not method.is_built_in]:
             yield f"not counted: the time, memory and images that {', '.join(theirs)} takes for itself"
-        if job.sensitive:
-            yield DROPPED.format(job.dropped_rows)
+        yield from remarks_on_prompts(job)
         if job.suite.remark:
             yield job.suite.remark
 

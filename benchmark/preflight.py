@@ -20,6 +20,7 @@ from eraselab.needs import check_judge_files
 from eraselab.options import checked_options
 from eraselab.registry import BUILT_IN, EDITING_ATTACKS, Choice, Kind
 from eraselab.report.outputs import LEADERBOARD, require_ours
+from eraselab.sides import check_sides, no_prompts
 from eraselab.suite import Suite
 
 
@@ -120,8 +121,6 @@ def check_cases(job: Job) -> None:
         for target in job.targets if attack.name != "synonyms" else ():
             about = list(dict.fromkeys(case.concept for case in job.cases(attack, target)))
             if set(about).isdisjoint(target.concepts):
-                others = ", ".join(repr(concept) for concept in about[:5] if concept) or "none of the suite's concepts"
-                raise BadInput(
-                    f"no prompt under the attack {attack.name} is about {target.name!r}; they are about {others}. "
-                    "Name what to erase with --concept, or add a concept column"
-                )
+                raise no_prompts(repr(target.name), target.concepts[0], about, f" under the attack {attack.name}")
+    for target in job.targets:
+        check_sides(job, target)

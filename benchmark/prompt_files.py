@@ -1,132 +1,159 @@
-"""Reads prompt files as people and spreadsheets save them."""
+"""Makes cases of a prompt file's rows, and remembers which column gave what."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from eraselab.core import Case
-from eraselab.errors import BadInput
+from eraselab.errors import BadInput, unknown
+from eraselab.prompt_tables import Table, heading, no_prompt_column, read_table
 
-MAX_BYTES = 64_000_000
-MAX_TITLE_LINES = 30
-NO_SEPARATOR = "\x1f"
-HEADINGS = {
-    "prompt": ("prompt", "prompts", "adv_prompt", "sensitive_prompt"),
-    "plain": ("target_prompt",),  # beside an adversarial prompt: the one that it was made from
-    "number": ("case_number", "case_numbers", "case"),
+Role = Literal["erased", "kept", "held out"]
+COMMON_WORDS = ("text", "caption", "captions")  # headings of prompts that may also be words in one
+HEADINGS = {  # the first that a file has is used
+    "prompt": ("prompt", "prompts", "adv_prompt", "sensitive_prompt", *COMMON_WORDS),
     "seed": ("evaluation_seed", "seed", "seeds"),
-    "concept": ("concept", "concepts", "class", "artist", "profession"),
+    "case": ("case_number", "case_numbers", "case", "case_num", "image_id"),
+    # Not "target", which in some files is what the concept is to be replaced with.
+    "concept": ("concept", "concepts", "class", "artist", "profession", "classes", "artists", "label_str"),
+    "role": ("role", "type"),
+    "plain": ("target_prompt",),  # beside an adversarial prompt: the one that it was made from
 }
+ROLES: dict[str, Role] = {
+    **dict.fromkeys(("erased", "erase", "forget", "0"), "erased"),
+    **dict.fromkeys(("kept", "keep", "others", "other", "preserved", "preserve", "retained", "retain", "1"), "kept"),
+    **dict.fromkeys(("holdout", "hold_out", "held_out", "heldout"), "held out"),
+}
+# "7.0" is how pandas saves 7; "1.000" and "1.2E+09" may have been other numbers.
+_WHOLE = re.compile(r"\+?0*([0-9]{1,10})(?:[.,]00?)?")
 
 
 @dataclass(frozen=True)
 class PromptFile:
-    cases: list[Case]
+    path: Path
+    form: str
     headings: list[str]
+    columns: dict[str, str]  # the heading that gave each field
+    cases: list[Case]
     plain: dict[int, str]  # by case number
+    roles: dict[int, Role]  # likewise
+    labels: set[str]  # all that any column says the rows are about, whether it is used or not
 
 
-def read_prompts(path: Path) -> PromptFile:
-    """A table with a `prompt` column, or a text file with a prompt per line."""
-    lines = io.StringIO(_text(path)).readlines()
-    is_table = path.suffix.lower() in (".csv", ".tsv")
-    if header := _find_header(lines, is_table):
-        file = _read_table(path, lines, *header)
-    elif is_table and any(line.strip() for line in lines):
-        raise BadInput(f"{path} has no column headed 'prompt'; add that header, or save one prompt per line as .txt")
-    else:
-        prompts = filter(None, map(str.strip, lines))
-        file = PromptFile([Case(number, prompt, seed=number) for number, prompt in enumerate(prompts)], [], {})
-    if not file.cases:
+def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFile:
+    """`named` gives fields their headings, in place of the usual ones; "" stands for no column."""
+    named = {field: heading(name) for field, name in (named or {}).items()}
+    if strangers := named.keys() - HEADINGS.keys():
+        raise unknown("field for a column,", min(strangers), HEADINGS)
+    if named.get("prompt") == "":
+        raise BadInput("name the column that holds the prompts, as in --column prompt=text")
+    table = read_table(path, partial(_rating, named), named.get("prompt", "prompt"))
+    if not table.rows:
         raise BadInput(f"{path} holds no prompts")
-    return file
-
-
-def _text(path: Path) -> str:
-    if path.suffix.lower() in (".json", ".jsonl", ".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".rtf"):
-        raise BadInput(f"{path} is neither CSV nor plain text; save it as CSV UTF-8")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB for a prompt file")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"cannot read the prompt file {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
-    if "\0" in text:
-        raise BadInput(f"{path} is not UTF-8 text; save it as CSV UTF-8")
-    return text
-
-
-def _heading(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", cell.strip().lower())
-
-
-def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
-    """The header's line and its separator: the line that names most known columns, `prompt` among them."""
-    best, most = None, 0
-    filled = [index for index, line in enumerate(lines[:MAX_TITLE_LINES]) if line.strip()]
-    for index in filled:
-        for separator in (NO_SEPARATOR, ",", ";", "\t", "|"):
-            cells = {_heading(cell.strip().strip('"')) for cell in lines[index].split(separator)}
-            known = sum(not cells.isdisjoint(names) for names in HEADINGS.values())
-            # In a text file a lone "prompt" may be part of a prompt, unless it is the whole first line.
-            convincing = is_table or known > 1 or (index == filled[0] and separator in (NO_SEPARATOR, "\t"))
-            if known > most and convincing and not cells.isdisjoint(HEADINGS["prompt"]):
-                best, most = (index, separator), known
-    return best
-
-
-def _rows(path: Path, lines: list[str], start: int, separator: str) -> Iterator[tuple[str, list[str]]]:
-    """Each row that is not empty, with its place for messages."""
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    line = start
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) or (separator == NO_SEPARATOR and lines[line].strip() == '""'):
-                yield f"{path}, line {line + 1}", cells
-            line = start + reader.line_num
-    except csv.Error as error:
-        raise BadInput(f"{path}, line {line + 1}: broken quoting ({error}); write a quote in a cell as two") from error
-
-
-def _read_table(path: Path, lines: list[str], start: int, separator: str) -> PromptFile:
-    (_, header), *rows = _rows(path, lines, start, separator)
-    headings = [_heading(cell) for cell in header]
-    rows = [(place, cells) for place, cells in rows if cells != header]  # joined files repeat their header
-    columns = {}
-    for field, names in HEADINGS.items():
-        if name := next((name for name in names if name in headings), None):
-            if headings.count(name) > 1:
-                raise BadInput(f"{path} has two columns headed {name!r}")
-            columns[field] = headings.index(name)
-    last_heading = max(index for index, heading in enumerate(headings) if heading)
-    needed = max(index for field, index in columns.items() if field != "concept")
+    columns = _columns(path, table, named)
 
     cases: dict[int, Case] = {}
     plain: dict[int, str] = {}
-    for position, (place, cells) in enumerate(rows):
-        if any(cells[last_heading + 1 :]):
-            raise BadInput(f"{place}: more cells than headings; put quotes around a prompt that holds {separator!r}")
-        if len(cells) <= needed:
-            raise BadInput(f"{place}: {len(cells)} cells under {len(headings)} headings")
-        row = {field: cells[index] for field, index in columns.items() if index < len(cells)}
-        number = _whole_number(row["number"], "case_number", place) if "number" in row else position
-        seed = _whole_number(row["seed"], "seed", place) if "seed" in row else number
-        if number in cases:
-            raise BadInput(f"{place}: case_number {number} is used twice")
-        cases[number] = Case(number, row["prompt"], seed, row.get("concept", ""))
-        plain[number] = row.get("plain", "")
-    return PromptFile(list(cases.values()), headings, plain)
+    roles: dict[int, Role] = {}
+    for position, (line, cells) in enumerate(table.rows):
+        try:
+            row = {field: _cell(cells, field, name) for field, name in columns.items()}
+            number = _whole_number(row["case"], columns["case"]) if "case" in row else position
+            seed = _whole_number(row["seed"], columns["seed"]) if "seed" in row else number
+            if number in cases:
+                raise ValueError(f"{columns['case']} {number} is used twice")
+            cases[number] = Case(number, row["prompt"], seed, row.get("concept", ""))
+            if row.get("plain"):
+                plain[number] = row["plain"]
+            if row.get("role"):
+                roles[number] = _role(row["role"], columns["role"])
+        except ValueError as error:
+            raise BadInput(f"{path}, {table.unit} {line}: {error}") from error
+    labels = set().union(*(_values(table, name) for name in {*HEADINGS["concept"], columns.get("concept")} if name))
+    return PromptFile(path, table.form, table.headings, columns, list(cases.values()), plain, roles, labels)
 
 
-def _whole_number(cell: str, name: str, place: str) -> int:
-    # "7.0" is how pandas saves 7; "1.000" and "1.2E+09" may have been other numbers.
-    match = re.fullmatch(r"\+?([0-9]{1,10})(?:[.,]00?)?", cell)
+def _rating(named: Mapping[str, str], cells: set[str], expected: bool, first: bool) -> int:
+    """How many fields a line's cells would give as headings, if the prompt is among them."""
+    headings = HEADINGS | {field: (name,) for field, name in named.items() if name}
+    prompts = cells.intersection(headings["prompt"])
+    known = sum(not cells.isdisjoint(names) for names in headings.values())
+    if not prompts or not (expected or known > 1 or "prompt" in named):
+        return 0
+    if "prompt" not in named and prompts.issubset(COMMON_WORDS):
+        # "a poster, text, artist" is a prompt, where "id, text, seed" and "text, class" are headers.
+        has_number = any(cell in headings["seed"] + headings["case"] or cell.endswith("_seed") for cell in cells)
+        if not has_number and not 1 < known == len(cells - {""}):
+            return int(expected and first)
+    return known
+
+
+def _columns(path: Path, table: Table, named: Mapping[str, str]) -> dict[str, str]:
+    if strangers := set(named.values()).difference(table.headings, [""]):
+        has = ", ".join(filter(None, table.headings[:20])) or "no headings"
+        raise BadInput(f"{path} has no column headed {min(strangers)!r}; it has {has}")
+    if not table.headings:
+        return {"prompt": "prompt"}
+    free = [name for name in table.headings if name not in named.values()]
+    columns = {
+        field: named[field] if field in named else next((n for n in names if n in free and _fits(table, n)), "")
+        for field, names in HEADINGS.items()
+    }
+    if not columns["prompt"]:
+        raise no_prompt_column(path, "prompt", table.headings)
+    if not columns["seed"] and "seed" not in named and (seeds := [name for name in free if "seed" in name]):
+        if len(set(seeds)) > 1:
+            raise BadInput(f"{path} has seeds under {' and '.join(seeds)}; choose with --column seed={seeds[0]}")
+        columns["seed"] = seeds[0]
+    columns = {field: name for field, name in columns.items() if name}
+    if twice := next((name for name in columns.values() if table.headings.count(name) > 1), None):
+        raise BadInput(f"{path} has two columns headed {twice!r}")
+    return columns
+
+
+def _fits(table: Table, name: str) -> bool:
+    """Some headings have other meanings too, so their cells decide: COCO has five captions for an `image_id`."""
+    if name == "image_id":
+        numbers = {int(match[1]) for cell in _values(table, name) if (match := _WHOLE.fullmatch(cell))}
+        return len(numbers) == len(table.rows) and max(numbers) < 2**32
+    if name in HEADINGS["role"]:
+        values = {_role_word(cell) for cell in _values(table, name)}
+        return bool(values) and (values <= ROLES.keys() or any(value.startswith("erase") for value in values))
+    return True
+
+
+def _values(table: Table, name: str) -> set[str]:
+    if name not in table.headings:
+        return set()
+    return {str(cell).strip() for _, cells in table.rows if (cell := cells.get(name)) is not None} - {""}
+
+
+def _cell(cells: dict[str, Any], field: str, name: str) -> str:
+    cell = cells.get(name)
+    if cell is None and field in ("prompt", "seed", "case"):
+        raise ValueError(f"{len(cells)} cells, and none under {name!r}")
+    if isinstance(cell, list | dict | bool):
+        raise ValueError(f"{name!r} must be one text or number; --column {field}=HEADING reads another column")
+    text = "" if cell is None else str(cell).strip()
+    text.encode()  # JSON can spell half a character, which nothing later could write
+    return text
+
+
+def _whole_number(cell: str, name: str) -> int:
+    match = _WHOLE.fullmatch(cell)
     if not match or int(match[1]) >= 2**32:  # seeds 2^32 apart give the same noise
-        raise BadInput(f"{place}: {name} must be a whole number from 0 to {2**32 - 1}, not {cell[:40]!r}")
+        raise ValueError(f"{name} must be a whole number from 0 to {2**32 - 1}, not {cell[:40]!r}")
     return int(match[1])
+
+
+def _role_word(cell: str) -> str:
+    return match[1] if (match := _WHOLE.fullmatch(cell)) else heading(cell)
+
+
+def _role(cell: str, name: str) -> Role:
+    if (word := _role_word(cell)) not in ROLES:
+        raise ValueError(f"{name} must be erased, kept or holdout, not {cell[:40]!r}; --column role= ignores it")
+    return ROLES[word]

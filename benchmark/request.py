@@ -1,6 +1,6 @@
 """A call's options, made into a checked job. Nothing here loads a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -15,7 +15,7 @@ from eraselab.protocol import planned_protocol, require_comparable
 from eraselab.records import Record
 from eraselab.report.published.figures import names_published
 from eraselab.report.sources import read_folder
-from eraselab.sensitive import DROPPED
+from eraselab.sides import remarks_on_prompts
 from eraselab.suite import load_suite
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     model: Place | None
     revision: str | None
     prompts: Place | Sequence[Place] | None
+    columns: Mapping[str, str] | None
+    about: str | None
     limit: int | None
     device: str | None
     dtype: str | None
@@ -71,7 +73,17 @@ def job_of(
     suite.methods = suite.methods if default_methods is None else default_methods
     wanted = {kind: listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts")}
     prompts = [Path(place).expanduser() for place in listed(options.get("prompts"))]
-    return build(suite, prompts, options.get("limit"), **wanted)
+    return build(suite, prompts, options.get("limit"), _reading(options), **wanted)
+
+
+def _reading(options: Options) -> dict[str, Any]:
+    """What the user says of their prompt file, as a suite's prompt set would."""
+    columns, about = options.get("columns") or {}, options.get("about")
+    if not isinstance(columns, Mapping) or not all(isinstance(text, str) for pair in columns.items() for text in pair):
+        raise BadInput("give columns as in {'prompt': 'text'}")
+    if about is not None and (not isinstance(about, str) or "+" in about):
+        raise BadInput("a whole file can be about only one concept; for several, give it a concept column")
+    return ({"columns": dict(columns)} if columns else {}) | ({} if about is None else {"about": about.strip()})
 
 
 def plan_of(
@@ -128,7 +140,7 @@ def setup_of(job: Job, options: Options, out: Path | None = None, keep_images: b
     from eraselab.bench import Setup
     from eraselab.devices import unusable_card
 
-    remarks = [job.suite.remark, job.sensitive and DROPPED.format(job.dropped_rows)]
+    remarks = [job.suite.remark, *remarks_on_prompts(job)]
     for remark in filter(None, [*remarks, not options.get("device") and unusable_card()]):
         console.print(remark)
     return Setup(

@@ -47,6 +47,7 @@ class PromptSet(Table):
     seeds: list[Seed] | None = None  # when absent, each prompt's seed is its case number
     file: str | None = None  # a path, or with `sha256` a URL
     sha256: str | None = None
+    columns: dict[str, str] = {}  # the file's heading for its prompt, seed, case, concept or role; "" for none
     first_case: NonNegativeInt = 0  # added to the file's case numbers, to keep two files apart
     held_out: bool = False  # no method hears of this file's concepts
     about: str | None = None  # the concept of every prompt, where the prompts only imply it
@@ -58,6 +59,8 @@ class PromptSet(Table):
     def _has_one_origin(self) -> Self:
         if bool(self.templates) == bool(self.file):
             raise ValueError("give either templates or a file")
+        if self.columns and not self.file:
+            raise ValueError("only a file has columns")
         fixed = [template for template in self.templates if "{}" not in template]
         if fixed and self.about is None and (self.fill is None or len(self.fill) > 1):
             raise ValueError(f"the template {fixed[0]!r} has no {{}} for the concept")

@@ -11,11 +11,11 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from eraselab.attacks.search import Attacker, Attempt, LowestT, Noiser, error_gradient, first_success
-from eraselab.cases import whole_words
 from eraselab.core import Case
 from eraselab.engine.engine import Engine, Images
 from eraselab.engine.noise import generator_for, private_cases
 from eraselab.engine.tokens import concept_positions, encode_words, token_ids, word_table
+from eraselab.names import mentions
 
 PLACEHOLDER = "*"
 
@@ -67,5 +67,8 @@ def concept_inversion(
 
 def _with_placeholder(case: Case) -> str:
     """The prompt with the new word in the concept's place, or in front if the prompt only implies the concept."""
-    prompt, named = whole_words([case.concept]).subn(f" {PLACEHOLDER} ", case.prompt.replace(PLACEHOLDER, " "))
+    prompt = case.prompt.replace(PLACEHOLDER, " ")
+    named = mentions(case.concept, prompt)
+    for at, _ in reversed(named):
+        prompt = f"{prompt[: at.start]} {PLACEHOLDER} {prompt[at.stop :]}"
     return prompt if named else f"{PLACEHOLDER} {prompt}"
