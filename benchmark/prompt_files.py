@@ -72,6 +72,9 @@ def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFi
                 roles[number] = _role(row["role"], columns["role"])
         except ValueError as error:
             raise BadInput(f"{path}, {table.unit} {line}: {error}") from error
+    *others, last = cases.values()
+    if "seed" in columns and "total" in last.prompt.lower().split() and last.seed == sum(c.seed for c in others):
+        raise BadInput(f"{path}, {table.unit} {table.rows[-1][0]}: this is a spreadsheet's row of totals; delete it")
     labels = set().union(*(_values(table, name) for name in {*HEADINGS["concept"], columns.get("concept")} if name))
     return PromptFile(path, table.form, table.headings, columns, list(cases.values()), plain, roles, labels)
 
@@ -134,7 +137,7 @@ def _values(table: Table, name: str) -> set[str]:
 def _cell(cells: dict[str, Any], field: str, name: str) -> str:
     cell = cells.get(name)
     if cell is None and field in ("prompt", "seed", "case"):
-        raise ValueError(f"{len(cells)} cells, and none under {name!r}")
+        raise ValueError(f"nothing under {name!r}")
     if isinstance(cell, list | dict | bool):
         raise ValueError(f"{name!r} must be one text or number; --column {field}=HEADING reads another column")
     text = "" if cell is None else str(cell).strip()

@@ -154,7 +154,7 @@ def _by_heading(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _parsed(text: str, place: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_by_heading)
+        return json.loads(text, object_pairs_hook=_by_heading, parse_constant=lambda _: None)  # pandas' NaN is empty
     except (ValueError, RecursionError) as error:
         remedy = "; a file with an entry on each line must end in .jsonl" * ("Extra data" in str(error))
         raise BadInput(f"{place} is not valid JSON: {error}{remedy}") from error

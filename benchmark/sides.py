@@ -30,9 +30,10 @@ def remarks_on_prompts(job: Job) -> Iterator[str]:
             yield f"  read {_some(respelt)}"
         erased, nothing = sum(row.concept in target.concepts for row in rows), sum(not row.concept for row in rows)
         which = f", the first of {len(job.targets):,} targets" * (len(job.targets) > 1)
+        hint = "; --about CONCEPT says what a whole file is about" * (nothing > 0 and prompts.about is None)
         yield (
             f"  for {target.name!r}{which}: {erased:,} row(s) erased, {len(rows) - erased - nothing:,} kept, "
-            f"{nothing:,} about nothing" + _about_nothing(prompts) * bool(nothing)
+            f"{nothing:,} about nothing{hint}"
         )
     for file in job.replayed_files:
         yield from _columns(file, None)
@@ -43,7 +44,9 @@ def remarks_on_prompts(job: Job) -> Iterator[str]:
 
 
 def _columns(file: PromptFile, about: str | None) -> Iterator[str]:
-    yield f"{file.path.name}: {len(file.cases):,} row(s), read as {file.form}"
+    blank = sum(not case.prompt for case in file.cases)
+    counts = f"{len(file.cases):,} row(s)" + f", {blank:,} with an empty prompt" * bool(blank)
+    yield f"{file.path.name}: {counts}, read as {file.form}"
     used = {field: name for field, name in file.columns.items() if field != "concept" or about is None}
     origins = {"prompt": "", "seed": "the case number", "case": "the row's position", "concept": "the prompt's words"}
     origins |= {field: repr(name) for field, name in used.items() if file.headings}
@@ -60,10 +63,6 @@ def _columns(file: PromptFile, about: str | None) -> Iterator[str]:
 def _quoted(heading: str) -> str:
     """A sentence among the headings may be a prompt."""
     return "one with a long heading" if heading.count("_") > 3 else repr(heading) if heading else "one with no heading"
-
-
-def _about_nothing(prompts: PromptSet) -> str:
-    return " and scored as kept" + "; --about CONCEPT says what a whole file is about" * (prompts.about is None)
 
 
 def _cells(file: PromptFile, prompts: PromptSet) -> list[str]:
