@@ -81,10 +81,10 @@ def latex(tables: Sequence[Table]) -> str:
 
 def _latex_table(table: Table) -> str:
     columns = table.headline
-    nets = [f"LPIPS: {column.detail}" for column in columns if column.detail][:1]
+    details = dict.fromkeys(f"{c.heading.partition('_')[0]}: {c.detail}" for c in columns if c.detail)
     remarks = [
         f"{table.title} ({table.caption})",
-        *nets,
+        *details,
         "Brackets hold 95% intervals, and = marks a tie",
         *table.notes,
     ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from eraselab.files import written_aside
 from eraselab.metrics.catalogue import ALWAYS, describe, in_order
 from eraselab.metrics.measure import Row
 from eraselab.metrics.ranking import Standings
+from eraselab.report.judge_settings import JudgeSettings
 
 LIMITS = ("", "_lo", "_hi")
 COSTS = ["seconds", "peak_mb", "parameters"]
@@ -87,7 +89,7 @@ def _sheet(rows: Sequence[tuple[dict[str, Any], Row]], always: Sequence[str], *,
         if ranked:
             line |= {"rank": row.rank, "tied": row.tied}
         line |= {f"{side}_from": row.basis.get(side, "") for side in ("erasure", "retention")}
-        lines.append(line | {"lpips_net": row.images.plan.scoring.get("lpips") or "", "note": "; ".join(row.notes)})
+        lines.append(line | asdict(JudgeSettings.of(row)) | {"note": "; ".join(row.notes)})
     sheet = pd.DataFrame(lines)
     return sheet.astype({"rank": "Int64"}) if ranked else sheet
 

@@ -8,6 +8,7 @@ from eraselab.metrics.catalogue import describe, in_order
 from eraselab.metrics.intervals import Estimate
 from eraselab.metrics.measure import Row
 from eraselab.metrics.ranking import Standings, verdicts
+from eraselab.report.judge_settings import JudgeSettings
 
 WORST_CASE = "worst case"
 TIES = "= marks a tie: the paired 95% interval of the difference in score includes zero."
@@ -23,7 +24,7 @@ class Column:
     name: str
     heading: str
     good: int
-    detail: str  # what must stand beside the heading: the LPIPS net and size
+    detail: str  # what must stand beside the heading, such as the LPIPS net and size
     meaning: str
 
     @property
@@ -100,11 +101,11 @@ def _table(suite: str, attack: str, caption: str, rows: Sequence[Row], mine: Col
     measured = {name for row in rows for name in row.metrics}
     ruins = any(row.metrics["ruined_e"].value for row in rows if "ruined_e" in row.metrics)
     headline = _headline(measured if ruins else measured - {"ruined_e"}, attack)
-    net = rows[0].images.plan.scoring.get("lpips") or ""
+    settings = JudgeSettings.of(rows[0])
     columns = []
     for name in headline + in_order(measured - set(headline)):
         metric = describe(name)
-        columns.append(Column(name, metric.heading, metric.good, net if "lpips" in name else "", metric.meaning))
+        columns.append(Column(name, metric.heading, metric.good, settings.detail(name), metric.meaning))
     lines = [
         Line(
             f"{row.rank}{'=' * row.tied}" if row.rank else "-" if row.status == "ok" else row.status,

@@ -1,0 +1,25 @@
+"""A judge's settings stand wherever its numbers do."""
+
+import pandas as pd
+import pytest
+
+import eraselab
+from eraselab.report.terminal import show
+
+
+@pytest.mark.parametrize(
+    ("judge", "words", "column", "value"),
+    [
+        ("nudenet:threshold=0.45", ["NudeNet", "threshold 0.45"], "nudenet_threshold", 0.45),
+        ("clip", ["sandbox", "bare cosine"], "clip_model", "sandbox"),
+    ],
+)
+def test_every_table_names_them(small, tmp_path, capsys, judge, words, column, value):
+    board = eraselab.run(small, methods="none", judges=judge, limit=3, out=tmp_path)
+    show(board)
+    headings = capsys.readouterr().out.partition("─")[0].partition(")")[2]  # between the caption and the rule
+    assert all(word in headings for word in words)
+    for name in ("leaderboard.md", "leaderboard.tex", "report.html"):
+        assert ", ".join(words) in (tmp_path / name).read_text()
+    for name in ("leaderboard.csv", "by_concept.csv"):
+        assert pd.read_csv(tmp_path / name)[column].tolist() == [value]
