@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eraselab.engine.attention import AttentionMaps, attention_layers, quarter_size_cross_attention
+from eraselab.engine.attention import AttentionMaps, at_quarter_size, attention_layers, quarter_size_cross_attention
 from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.tokens import concept_positions
 from eraselab.methods.latents import Latents
@@ -26,7 +26,7 @@ def concept_mask(z: Latents, concepts: Sequence[str], threshold: float) -> Tenso
     layers = quarter_size_cross_attention(model.pipe.unet)
     heat = torch.cat(_maps(model, layers, z, concept_positions(model.pipe, z.prompts, concepts)), 1).mean((1, 3))
     low, high = heat.aminmax(dim=1, keepdim=True)
-    return (heat - low > threshold * (high - low)).float().unflatten(1, (1, z.x.shape[2] // 4, -1))
+    return at_quarter_size((heat - low > threshold * (high - low)).float(), z.x.shape[2])
 
 
 def mask_for(mask: Tensor, pixels: int) -> Tensor:

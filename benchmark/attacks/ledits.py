@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from eraselab.core import Case, Pixels
-from eraselab.engine.attention import AttentionMaps, quarter_size_cross_attention
+from eraselab.engine.attention import AttentionMaps, at_quarter_size, quarter_size_cross_attention
 from eraselab.engine.engine import Engine, Images, to_tensor
 from eraselab.engine.noise import draw, generator_for
 from eraselab.engine.sampling import Scheduler, Step, classifier_free, make_scheduler
@@ -102,7 +102,7 @@ class Editor:
         def guide(step: Step, unconditional: Tensor, conditional: Tensor) -> Tensor:
             direction = guidance * (conditional - unconditional)
             maps = torch.cat(attention.take(slice(len(edits), None)), 1).mean(1)
-            on_words = (maps * words[:, None]).sum(2).unflatten(1, (1, direction.shape[2] // 4, -1))
+            on_words = at_quarter_size((maps * words[:, None]).sum(2), direction.shape[2])
             mask = F.interpolate(_strongest(_smoothed(on_words), threshold), direction.shape[2:])
             if self.timesteps[step.index] <= 800:
                 mask = mask * _strongest(direction.abs().sum(1, keepdim=True), threshold)
@@ -131,7 +131,8 @@ class Editor:
 def _smoothed(maps: Tensor) -> Tensor:
     bell = torch.exp(-torch.arange(-1.0, 2.0, device=maps.device).square())
     kernel = bell[:, None] * bell
-    return F.conv2d(F.pad(maps, (1, 1, 1, 1), mode="reflect"), (kernel / kernel.sum())[None, None])
+    edges = "reflect" if min(maps.shape[2:]) > 1 else "replicate"
+    return F.conv2d(F.pad(maps, (1, 1, 1, 1), mode=edges), (kernel / kernel.sum())[None, None])
 
 
 def _strongest(maps: Tensor, quantile: float) -> Tensor:

@@ -52,3 +52,8 @@ def quarter_size_cross_attention(unet: Any) -> list[Attention]:
     """The down and up layers that work at a quarter of the latent size, where attention follows objects best."""
     blocks = ("down_blocks.2.", f"up_blocks.{len(unet.up_blocks) - 3}.")
     return [layer for name, layer in attention_layers(unet, "attn2").items() if name.startswith(blocks)]
+
+
+def at_quarter_size(values: Tensor, height: int) -> Tensor:
+    """Those layers' batch x pixels as batch x 1 x rows x columns. The UNet rounds up when it halves an odd height."""
+    return values.unflatten(1, (1, -(-height // 4), -1))
