@@ -17,6 +17,7 @@ from eraselab.errors import EraselabError
 from eraselab.suite import Sampler
 
 NO_EFFECT = {"training", "name_or_path", "lora_scale"}
+CAPTURING = "transformers.utils.output_capturing"
 
 
 @dataclass(init=False)
@@ -78,8 +79,10 @@ def _callables(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hooks(members: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: dict(hooks)
+    """Without the one that transformers leaves behind when first asked for hidden states, as SDXL's pipeline asks."""
+    own = {
+        name: {key: hook for key, hook in hooks.items() if getattr(hook, "__module__", None) != CAPTURING}
         for name, hooks in members.items()
-        if name.endswith("_hooks") and isinstance(hooks, dict) and hooks
+        if name.endswith("_hooks") and isinstance(hooks, dict)
     }
+    return {name: hooks for name, hooks in own.items() if hooks}
