@@ -93,8 +93,11 @@ def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
 
 
 def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -> pd.DataFrame:
-    """Save the pipeline that one method makes as a diffusers folder, and return the edit's cost."""
+    """Save one method's model as a diffusers folder or a .safetensors file, and return the edit's cost."""
     folder = Path(out).expanduser().resolve()
+    as_file = folder.suffix == ".safetensors" and not folder.is_dir()
+    if as_file and folder.exists():
+        raise BadInput(f"{folder} already exists; name a new file")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already holds files; name a new or empty folder")
     if not options.get("methods"):
@@ -103,8 +106,8 @@ def erase(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -
     with _edited(job, options) as (bench, edit):
         from eraselab.exports import save_model
 
-        save_model(bench, edit, folder)
-    return pd.DataFrame([{"folder": str(folder), **edit.cost}])
+        save_model(bench, edit, folder, as_file)
+    return pd.DataFrame([{"file" if as_file else "folder": str(folder), **edit.cost}])
 
 
 def generate(suite: Place = "sandbox", *, out: Place, **options: Unpack[Options]) -> pd.DataFrame:

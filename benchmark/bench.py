@@ -19,6 +19,7 @@ from eraselab.devices import choose_device, choose_dtype, device_name, release_m
 from eraselab.edits import make_edit
 from eraselab.errors import CannotWrite, NotApplicable, one_line, portable
 from eraselab.files import case_key, digest, file_digest
+from eraselab.folder_jobs import files_for
 from eraselab.image_store import png
 from eraselab.isolation.guest import Assignment
 from eraselab.isolation.host import MethodProcess
@@ -147,6 +148,9 @@ class Bench:
         inputs = ctx.seed, ctx.keep, ctx.candidates, ctx.shares, suite.neighbourhood, suite.judge
         helpers, batch_size = self.job.helper_judges([method]), engine.batch_size
         try:
+            if method.name == "images":
+                files = files_for(self.job, method, target)
+                return Edit(files.digest(), folder=files, remarks=files.remarks)
             if not method.is_built_in:
                 return MethodProcess(self.studio, ctx, self.job.judge).apply(self._assignment(method, target, ctx))
             return make_edit(self.studio, method, list(target.concepts), ctx, inputs, helpers)

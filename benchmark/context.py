@@ -34,6 +34,7 @@ class Context:
     trained: Weights = field(default_factory=dict)  # what `Trainer.fit_once` leaves for the store...
     trained_before: Weights = field(default_factory=dict)  # ...and gets from it, if this very edit was made before
     low_rank: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)  # weight: the factors merged into it
+    remarks: list[str] = field(default_factory=list)  # for the note on a built-in method's row
 
     def judge(self, name: str) -> Any:
         """A judge by name, with the suite's settings."""
@@ -44,6 +45,11 @@ class Context:
         """The candidates with their likeness to a concept, nearest first."""
         clip = self.judge(self._neighbourhood.clip)
         return rank_neighbours(self._studio, clip, self._neighbourhood, concept, self.candidates)
+
+    @property
+    def model_name(self) -> str:
+        """The base model's hub id or path."""
+        return self._studio.name
 
     @property
     def size(self) -> int:

@@ -12,9 +12,8 @@ from eraselab.engine.engine import Engine
 from eraselab.engine.fingerprint import Fingerprint
 from eraselab.engine.noise import private_cases
 from eraselab.engine.weights import Weights, changed_weights, tensors_of, weights_of, with_low_rank
-from eraselab.files import digest, file_digest
-from eraselab.folders import ImageFolder
-from eraselab.methods.checkpoint import resolve
+from eraselab.files import digest
+from eraselab.methods.checkpoint import content_digests
 from eraselab.registry import Choice
 from eraselab.store import one_run_key
 from eraselab.studio import UNEDITED, Edit, Studio, weights_edit
@@ -24,16 +23,13 @@ def make_edit(
     studio: Studio, method: Choice, concepts: list[str], ctx: Context, inputs: object, judges: list[Choice]
 ) -> Edit:
     """`inputs` and `judges` are all that the method can learn through `ctx`."""
-    function, options = method.loaded
+    options = method.loaded[1]
     if method.name == "none":
         return UNEDITED
-    if function is ImageFolder:
-        folder = ImageFolder(**options, concepts=concepts)
-        return Edit(folder.digest(), folder=folder)
     if not method.is_repeatable:  # it reads a file, which may have changed
         edit = _apply(studio, method, concepts, ctx, one_run_key())[0]
         if edit.steer or edit.engine:
-            edit.identity = digest(method.name, concepts, file_digest(resolve(options["path"], concepts)))
+            edit.identity = digest(method.name, concepts, *content_digests(options["path"], concepts))
         return edit
 
     recipe = digest(studio.key, method.name, options, concepts, inputs)
@@ -76,7 +72,7 @@ def _apply(studio: Studio, method: Choice, concepts: list[str], ctx: Context, ke
         edit = Edit(key, engine=engine)
     else:
         edit = Edit(key, changed, steer=ctx.steer) if ctx.steer else weights_edit(changed)
-    edit = replace(edit, kept=sorted(ctx.preserved), cost=cost)
+    edit = replace(edit, kept=sorted(ctx.preserved), cost=cost, remarks=edit.remarks + ctx.remarks)
     factors = {name: ctx.low_rank[weight] for name, weight in tensors_of(pipe).items() if weight in ctx.low_rank}
     return edit, _packed(changed, factors, original)
 

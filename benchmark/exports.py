@@ -1,32 +1,58 @@
-"""An edited model written out for use elsewhere: as a diffusers folder, or as images."""
+"""An edited model written out for use elsewhere: as a diffusers folder, as a single file, or as images."""
 
+import json
 import tempfile
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
 from eraselab.bench import Bench
 from eraselab.core import Case, batches
+from eraselab.engine.load import Pipeline
 from eraselab.errors import BadInput, EraselabError
 from eraselab.files import case_key, digest, writing_to, written_aside
 from eraselab.folders import file_name
 from eraselab.image_store import png
-from eraselab.model_files import INDEX, erased_before, note_erased
-from eraselab.progress import progress
+from eraselab.methods.formats.writing import is_stable_diffusion_1, single_file
+from eraselab.model_files import ERASED, INDEX, erased_before, note_erased
+from eraselab.progress import console, progress
 from eraselab.studio import Edit
 
 
-def save_model(bench: Bench, edit: Edit, folder: Path) -> None:
-    """Into a new or empty folder, which is a model only once it is whole."""
+def save_model(bench: Bench, edit: Edit, out: Path, as_file: bool = False) -> None:
     if edit.engine or edit.process or edit.steer or edit.folder:
-        raise BadInput("this method does more than change weights, and a diffusers folder holds only weights")
+        raise BadInput("this method does more than change weights, and a saved model holds only weights")
     job = bench.job
-    erased = [concept for concept in job.targets[0].concepts if edit.weights and not job.shares(concept)]
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as aside:
-            bench.studio.copy(edit.weights).save_pretrained(aside)
-            note_erased(Path(aside), sorted({*erased_before(job.suite.model, job.suite.revision), *erased}))
-            for part in sorted(Path(aside).iterdir(), key=lambda part: part.name == INDEX):
-                part.rename(folder / part.name)
+    now = [concept for concept in job.targets[0].concepts if edit.weights and not job.shares(concept)]
+    erased = sorted({*erased_before(job.suite.model, job.suite.revision), *now})
+    with writing_to(out):
+        (_save_file if as_file else _save_folder)(bench.studio.copy(edit.weights), erased, out)
+
+
+def _save_folder(pipe: Pipeline, erased: list[str], folder: Path) -> None:
+    """Into a new or empty folder, which is a model only once it is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as aside:
+        pipe.save_pretrained(aside)
+        note_erased(Path(aside), erased)
+        for part in sorted(Path(aside).iterdir(), key=lambda part: part.name == INDEX):
+            part.rename(folder / part.name)
+
+
+def _save_file(pipe: Pipeline, erased: list[str], file: Path) -> None:
+    with written_aside(file) as aside:
+        try:
+            save_file(single_file(pipe), aside, {"format": "pt", ERASED: json.dumps(erased)})
+        except SafetensorError as error:  # as it reports a full disk
+            raise OSError(str(error)) from error
+        file.touch(exist_ok=False)  # one may have appeared while the method trained
+        aside.chmod(file.stat().st_mode)  # safetensors lets only the owner read
+    if not is_stable_diffusion_1(pipe):
+        console.print(
+            f"the model is not Stable Diffusion 1.x, so web UIs and --model cannot load {file.name}: "
+            "apply it to the same base model with checkpoint:path=, or save a folder"
+        )
 
 
 def save_images(bench: Bench, edit: Edit, cases: list[Case], folder: Path, model_there: str | None) -> None:

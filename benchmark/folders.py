@@ -11,8 +11,7 @@ from PIL import Image
 
 from eraselab.core import Case, Pixels
 from eraselab.errors import BadInput
-from eraselab.files import case_key, digest, file_digest, read_image, read_rgba
-from eraselab.pixels import drawn_pixels
+from eraselab.files import case_key, digest, file_digest, read_image
 
 NAME = re.compile(r"(\d+)_(\d+)\.(png|jpe?g|webp)", re.IGNORECASE)
 
@@ -36,28 +35,27 @@ def model_of_images(folder: Path, cases: Sequence[Case]) -> str | None:
     return model
 
 
-class ImageFolder:
-    """Score images made elsewhere: a folder of {case_number}_{sample}.png. The path may hold {concept}."""
+class SourceFolder:
+    """The pictures that editing attacks start from."""
 
-    def __init__(self, *, path: str, concepts: Sequence[str] = ()) -> None:
-        self.path = Path(path.replace("{concept}", "+".join(concepts))).expanduser()
-        if not self.path.is_dir():
-            raise BadInput(f"the image folder {self.path} does not exist")
+    def __init__(self, path: str) -> None:
+        folder = Path(path).expanduser()
+        if not folder.is_dir():
+            raise BadInput(f"the image folder {folder} does not exist")
         self._files = {
             (int(match[1]), int(match[2])): file
-            for file in sorted(self.path.iterdir())
+            for file in sorted(folder.iterdir())
             if (match := NAME.fullmatch(file.name))
         }
         if not self._files:
-            raise BadInput(f"{self.path} holds no images named like 0_0.png")
+            raise BadInput(f"{folder} holds no images named like 0_0.png")
 
     def digest(self) -> str:
         return digest([(file.name, file_digest(file)) for file in self._files.values()])
 
-    def read(self, case: Case, side: int | None = None) -> Pixels | None:
-        """None for a missing or unreadable file. With a `side`, also for one that is no model's image of that size."""
+    def read(self, case: Case) -> Pixels | None:
+        """None for a missing or unreadable file."""
         try:
-            file = self._files[case.number, case.sample]
-            return drawn_pixels(read_rgba(file), side) if side else np.asarray(read_image(file))
+            return np.asarray(read_image(self._files[case.number, case.sample]))
         except (KeyError, BadInput):
             return None

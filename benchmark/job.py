@@ -38,6 +38,7 @@ class Job:
         self.attacks = self._choose("attack", attacks)
 
         generation, users = with_files(suite.generation, prompts)
+        self.users_prompts = users
         self.prompt_sets = generation + suite.editing
         self._files = {s.file: read_prompts(_local(s)) for s in self.prompt_sets if s.file}
         self.prompt_digests = [file_digest(_local(s)) for s in generation if s.file]
@@ -78,6 +79,13 @@ class Job:
         if attack.name == "synonyms":
             cases = with_synonyms(cases, self.suite.synonyms)
         return balanced(cases, erased, self.limit) if self.limit else cases
+
+    def draw_samples(self, count: int) -> None:
+        """Of each row of the user's prompt file."""
+        self._generation = [
+            (prompts.model_copy(update={"samples": count}) if prompts is self.users_prompts else prompts, rows)
+            for prompts, rows in self._generation
+        ]
 
     def judge(self, wanted: Wanted) -> Choice:
         choice = Choice.parse("judge", wanted, self.suite.judge)

@@ -2,7 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from eraselab.errors import BadInput
 from eraselab.hub import Files, Lacking, Repository, is_hub_id
@@ -54,6 +57,9 @@ def model_folder(model: str, revision: str | None = None) -> Path | None:
 
 def erased_before(model: str, revision: str | None = None) -> list[str]:
     """The concepts that `eraselab erase` removed from this model, if that is where it came from."""
+    if (file := Path(model).expanduser()).suffix == ".safetensors" and file.is_file():
+        with suppress(SafetensorError), safe_open(file, "numpy") as opened:  # loading it says what is wrong
+            return list(json.loads((opened.metadata() or {}).get(ERASED, "[]")))
     folder = model_folder(model, revision)
     return list(json.loads(json.loads((folder / INDEX).read_bytes()).get(ERASED, "[]"))) if folder else []
 

@@ -9,12 +9,13 @@ from pkgutil import resolve_name
 from typing import get_args
 
 from eraselab.errors import BadInput
-from eraselab.folders import ImageFolder
+from eraselab.folder_jobs import files_for
+from eraselab.folders import SourceFolder
 from eraselab.isolation.server import server
 from eraselab.job import KEEP_LISTS, Job
 from eraselab.judges.class_names import ClassNames
 from eraselab.judges.files import image_paths
-from eraselab.methods.checkpoint import resolve
+from eraselab.methods.checkpoint import check_files, resolve
 from eraselab.model_files import check_model
 from eraselab.needs import check_judge_files
 from eraselab.options import checked_options
@@ -35,20 +36,15 @@ def check_choices(job: Job) -> None:
         own = options["method", method.label]
         for target in job.targets:
             if method.name == "images":
-                ImageFolder(path=own["path"], concepts=target.concepts)
-            elif own.get("path"):
-                _check_weights_file(resolve(own["path"], list(target.concepts)), method.name)
+                files_for(job, method, target)
+            elif own.get("path") and method.name == "mace":  # a folder of pictures for each concept
+                for concept in target.concepts:
+                    resolve(own["path"], [concept])
+            elif own.get("path") is not None:
+                check_files(own["path"], list(target.concepts), method.name)
             if (option := KEEP_LISTS.get(method.name)) and not (own[option] or job.concepts.candidates(target)):
                 remedy = f"give {method.name}:{option}=a+b, or a suite with more concepts"
                 raise BadInput(f"{method.name} needs concepts to keep: {remedy}")
-
-
-def _check_weights_file(path: Path, method: str) -> None:
-    if method != "mace":  # whose path is a folder of pictures
-        from eraselab.methods.formats.reading import read
-
-        if not read(path).tensors:
-            raise BadInput(f"{path} holds no weights")
 
 
 def check_settings(suite: Suite) -> None:
@@ -104,7 +100,7 @@ def check_cases(job: Job) -> None:
     suite = job.suite
     if any(attack.name in EDITING_ATTACKS for attack in job.attacks):
         if suite.sources.folder:
-            ImageFolder(path=suite.sources.folder)
+            SourceFolder(suite.sources.folder)
         elif suite.sources.model:
             check_model(suite.sources.model, suite.sources.revision)
     if suite.real_images:

@@ -41,7 +41,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "negative-prompt": "eraselab.methods.negative_prompt:erase",
         "retrained": "eraselab.methods.retrained:erase",
         "checkpoint": "eraselab.methods.checkpoint:erase",
-        "images": "eraselab.folders:ImageFolder",
+        "images": "eraselab.image_folders:ImageFolder",
     },
     "attack": {
         "prompt": "eraselab.attacks.prompt:prompt",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from eraselab.core import DTYPES
 from eraselab.errors import BadInput, unknown
 from eraselab.files import slug
+from eraselab.folder_jobs import take_samples
 from eraselab.job import Job, Wanted
 from eraselab.planning import Plan
 from eraselab.preflight import check_cases, check_choices, check_classes, check_folder, check_settings, check_workers
@@ -87,6 +88,7 @@ def plan_of(
     check_job(job, options, elsewhere=bool(options.get("ray_address")))
     check_classes(job)
     check_folder(folder)
+    take_samples(job, folder, baselines)
     planned = Plan(job, options.get("keep_images", False))
     if baselines and not job.suite.nearest:
         protocols = {attack.label: planned_protocol(planned.workload, attack) for attack in job.attacks}

@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from eraselab.core import Case, Pixels
 from eraselab.errors import EraselabError
-from eraselab.folders import ImageFolder, file_name
+from eraselab.folders import SourceFolder, file_name
 from eraselab.protocol import BASE_SOURCES
 from eraselab.studio import UNEDITED, Studio
 from eraselab.suite import Sources
@@ -16,7 +16,7 @@ from eraselab.suite import Sources
 class SourceImages:
     def __init__(self, settings: Sources, base: Studio) -> None:
         self._studio, self._size = base, base.size
-        self._folder = ImageFolder(path=settings.folder) if settings.folder else None
+        self._folder = SourceFolder(settings.folder) if settings.folder else None
         self.key: object = BASE_SOURCES
         if self._folder:
             self.key = self._folder.digest()

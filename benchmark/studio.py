@@ -19,7 +19,7 @@ from eraselab.engine.load import Pipeline, load_pipeline
 from eraselab.engine.sampling import Steer, make_scheduler
 from eraselab.engine.weights import Weights, placed, rebuilt, tensors_of, weights_digest, weights_of
 from eraselab.files import digest
-from eraselab.folders import ImageFolder
+from eraselab.image_folders import CaseFiles
 from eraselab.image_store import ImageShelf
 from eraselab.records import BASE_MODEL
 from eraselab.store import Shelf, Store
@@ -46,7 +46,7 @@ class Edit:
     engine: Engine | None = None  # a built-in method's own pipeline, when more than weights changed
     process: Elsewhere | None = None  # a user's method's
     steer: Steer | None = None
-    folder: ImageFolder | None = None  # images made elsewhere
+    folder: CaseFiles | None = None  # images made elsewhere
     kept: list[str] = field(default_factory=list)  # the concepts that the method preserved on purpose
     cost: dict[str, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
@@ -77,6 +77,7 @@ def weights_edit(changed: Weights) -> Edit:
 class Studio:
     def __init__(self, origin: Suite | Sources, device: torch.device, dtype: torch.dtype, store: Store) -> None:
         assert origin.model
+        self.name = origin.model
         self.original = load_pipeline(origin.model, origin.revision)  # float32, on the CPU, never handed to a method
         self.sampler, self.device, self.dtype, self.store = origin.sampler, device, dtype, store
         self.size = image_side(self.original, self.sampler)

@@ -6,6 +6,8 @@ An eraser adds o = up(GELU(down(h))) to each cross-attention's output h.
     defend:  L = | e(z, [c; q]) - ESD's target |^2  +  locality * mean of o^2 outside the concept's mask
 """
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -19,7 +21,9 @@ from eraselab.engine.load import Pipeline
 from eraselab.engine.tokens import token_ids
 from eraselab.methods.advunlearn import recovery_gradient
 from eraselab.methods.attention_loss import concept_mask, mask_for
+from eraselab.methods.checkpoint import resolve_each
 from eraselab.methods.esd import guided_away
+from eraselab.methods.formats.erasers import read_erasers
 from eraselab.methods.latents import Latents, trajectories
 from eraselab.methods.training import Trainer, Training
 
@@ -42,6 +46,7 @@ def erase(
     concepts: list[str],
     ctx: Context,
     *,
+    path: str | None = None,
     width: PositiveInt = 128,
     eta: float = 1.0,
     locality: NonNegativeFloat = 0.1,
@@ -50,7 +55,11 @@ def erase(
     attack_lr: PositiveFloat = 0.1,
     **training: Unpack[Training],
 ) -> Pipeline:
-    """Receler (Huang et al., ECCV 2024). Adds a small adapter to each cross-attention, trained against soft prompts."""
+    """Receler (Huang et al., ECCV 2024). Trains a small adapter for each cross-attention, or loads released ones."""
+    if path:
+        attach_released(pipe, resolve_each(path, concepts))
+        return pipe
+
     trainer = Trainer(pipe, ctx, PAPER | training, plain=False)
     erasers = nn.ModuleList()
     for layer in attention_layers(pipe.unet, "attn2").values():
@@ -80,6 +89,25 @@ def erase(
 
     trainer.fit_once(erasers.parameters(), map(attacked, latents), loss)
     return pipe
+
+
+def attach_released(pipe: Pipeline, folders: Iterable[Path]) -> None:
+    """Several folders' erasers act side by side, and what they add is averaged: that is one wider eraser."""
+    layers = attention_layers(pipe.unet, "attn2")
+    block_of = {name: name.partition(".transformer_blocks.")[0] for name in layers}
+    channels = {block_of[name]: layer.to_out[0].out_features for name, layer in layers.items()}
+    released = [read_erasers(folder, channels) for folder in folders]
+    for name, layer in layers.items():
+        states = [erasers[block_of[name]] for erasers in released]
+        parts = {key: [state[key] for state in states] for key in states[0]}
+        state = {
+            "down.weight": torch.cat(parts["down.weight"]),
+            "down.bias": torch.cat(parts["down.bias"]),
+            "up.weight": torch.cat(parts["up.weight"], 1) / len(states),
+            "up.bias": torch.stack(parts["up.bias"]).mean(0),
+        }
+        layer.to_out[1] = Eraser(*state["up.weight"].shape).to(pipe.device)
+        layer.to_out[1].load_state_dict(state)
 
 
 def predict(z: Latents, q: Tensor) -> Tensor:

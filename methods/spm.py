@@ -8,6 +8,7 @@ The anchors r are random embeddings. In sampling, the LoRA acts as strongly as t
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -20,9 +21,9 @@ from eraselab.engine.denoiser import Denoiser
 from eraselab.engine.load import Pipeline
 from eraselab.engine.sampling import Steer, Step
 from eraselab.methods import esd
-from eraselab.methods.checkpoint import resolve
+from eraselab.methods.checkpoint import resolve_each
 from eraselab.methods.closed_form import filled
-from eraselab.methods.formats import read_lora, read_metadata
+from eraselab.methods.formats.loading import read_changes
 from eraselab.methods.latents import Latents, trajectories
 from eraselab.methods.lora import lora, parameters_of, transformer_layers
 from eraselab.methods.training import Trainer, Training
@@ -32,6 +33,7 @@ PAPER = Training(
     sizes=[256, 320, 384, 448],
 )  # fmt: skip
 Factors = Mapping[str, tuple[Tensor, Tensor, float]]  # layer: down, up, scale
+Membrane = tuple[Factors, list[str]]  # with the concepts that open its gate
 
 
 def erase(
@@ -48,9 +50,7 @@ def erase(
 ) -> Pipeline:
     """SPM (Lyu et al., CVPR 2024). Trains a LoRA, or loads a released one, that the prompt switches on."""
     if path:
-        file = resolve(path, concepts)
-        trained_on = [name.strip() for name in read_metadata(file).get("prompts", "").split(",") if name.strip()]
-        ctx.steer = gated(read_lora(file, pipe.unet), trained_on or concepts)
+        ctx.steer = gated([_released(file, own, pipe, ctx) for file, own in resolve_each(path, concepts).items()])
         return pipe
 
     trainer = Trainer(pipe, ctx, PAPER | training)
@@ -64,8 +64,16 @@ def erase(
 
     with lora(layers.values(), rank) as membrane:
         trainer.fit_once(parameters_of(membrane), batches, loss)
-    ctx.steer = gated({name: (m.down, m.up, m.scale) for name, m in zip(layers, membrane, strict=True)}, concepts)
+    factors = {name: (m.down, m.up, m.scale) for name, m in zip(layers, membrane, strict=True)}
+    ctx.steer = gated([(factors, concepts)])
     return pipe
+
+
+def _released(file: Path, concepts: list[str], pipe: Pipeline, ctx: Context) -> Membrane:
+    changes = read_changes(file, {"unet": pipe.unet}, model=ctx.model_name)
+    unnamed = ["the file's header names no prompts, so its gate opens on the erased concept"] * (not changes.prompts)
+    ctx.remarks += [remark for remark in changes.remarks + unnamed if remark not in ctx.remarks]
+    return changes.only_loras(file), changes.prompts or concepts
 
 
 def sample_anchors(model: Denoiser, prompts: list[str], count: int) -> Tensor:
@@ -96,14 +104,18 @@ def gate(model: Denoiser, prompts: Sequence[str], concepts: list[str]) -> Tensor
     return torch.maximum(cosine, cosine.new_tensor(overlap)).amax(1)
 
 
-def gated(factors: Factors, concepts: list[str]) -> Steer:
+def gated(membranes: Sequence[Membrane]) -> Steer:
+    """Each membrane adds to its layers' outputs through its own gate."""
+
     def steer(step: Step, unconditional: Tensor, conditional: Tensor) -> tuple[Tensor, Tensor]:
         model = step.model
-        strength = gate(model, step.prompts, concepts).square().repeat(2)  # the released code gates both factors
         with ExitStack() as hooks:
-            for name, factor in factors.items():
-                layer = model.pipe.unet.get_submodule(name)
-                hooks.enter_context(layer.register_forward_hook(partial(_add, *factor, strength), prepend=True))
+            for factors, concepts in membranes:
+                # Squared, since the released code gates both factors.
+                strength = gate(model, step.prompts, concepts).square().repeat(2)
+                for name, factor in factors.items():
+                    layer = model.pipe.unet.get_submodule(name)
+                    hooks.enter_context(layer.register_forward_hook(partial(_add, *factor, strength), prepend=True))
             return step.pair(model)
 
     return steer

@@ -18,6 +18,18 @@ RESNET = {
 OUTER = stock.DIFFUSERS_TO_LDM_MAPPING["unet"]["layers"] | stock.DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"]
 BLOCK = re.compile(r"(down|mid|up)_block(?:s\.(\d+))?\.(resnets|attentions|downsamplers|upsamplers)\.(\d+)\.(.+)")
 VAE = "first_stage_model."
+VAE_NAMES = {
+    r"(down|up)_blocks\.(\d+)\.resnets": r"\1.\2.block",
+    r"(down|up)_blocks\.(\d+)\.(?:down|up)samplers\.0": r"\1.\2.\1sample",
+    r"mid_block\.resnets\.0": "mid.block_1",
+    r"mid_block\.resnets\.1": "mid.block_2",
+    r"mid_block\.attentions\.0": "mid.attn_1",
+    r"to_out\.0": "proj_out",
+    r"to_([qkv])": r"\1",
+    "group_norm": "norm",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+}
 OPEN_CLIP = {"cond_stage_model.model.": "text_encoder", "conditioner.embedders.1.model.": "text_encoder_2"}
 # Saved with a model, but no weights of it: the noise schedule, the moving average, and constants.
 NOT_WEIGHTS = re.compile(
@@ -49,6 +61,14 @@ def unet_name(key: str, unet: Any) -> str:
     if side == "down":
         return f"input_blocks.{first + layer + 1}.{place}.{rest}"
     return f"output_blocks.{first + layer}.{place}.{rest}"
+
+
+def vae_name(key: str, vae: Any) -> str:
+    """The LDM name of a diffusers VAE's key. LDM numbers the decoder's levels from the image, not from the latents."""
+    key = re.sub(r"(?<=up_blocks\.)\d+", lambda level: str(len(vae.decoder.up_blocks) - 1 - int(level[0])), key)
+    for ours, theirs in VAE_NAMES.items():
+        key = re.sub(ours, theirs, key)
+    return key
 
 
 def convert_encoders(tensors: dict[str, Tensor], models: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -1,7 +1,9 @@
 """Putting a checkpoint into a pipeline. All of it is checked before the first weight is written."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,58 +11,92 @@ import torch
 from torch import Tensor
 
 from eraselab.errors import BadInput, unknown
-from eraselab.methods.formats import ldm, lora
+from eraselab.methods.formats import header, ldm, lora
 from eraselab.methods.formats.lora import Lora
 from eraselab.methods.formats.names import WRAPPERS, Names, Place
-from eraselab.methods.formats.reading import COMPONENTS, Checkpoint, read
+from eraselab.methods.formats.reading import Checkpoint, components_of, read
 
+log = logging.getLogger(__name__)
 TOKEN_TABLE = "text_encoder.embeddings.token_embedding.weight"
+NO_GATE = (
+    "merged without a gate, which is right for FADE's and ACE's files; "
+    "an SPM file has the same header, and needs spm:path="
+)
+SUMMED = "several of its files replace the same weights, so their differences from the base model are added up"
 
 
-def load(pipe: Any, path: Path, strength: float = 1.0, component: str | None = None) -> tuple[int, int]:
-    """Replace weights and merge LoRAs in place. Returns how many weights were written, and how many changed."""
-    models = {name: model for name in COMPONENTS if (model := getattr(pipe, name, None)) is not None}
+@dataclass
+class Changes:
+    """What one checkpoint does to a model."""
+
+    weights: dict[Place, Tensor]  # replacements
+    loras: dict[Place, Lora]
+    prompts: list[str]  # that its header says it was trained on
+    remarks: list[str]
+
+    def only_loras(self, path: Path) -> dict[str, Lora]:
+        """By the name of the module."""
+        if self.weights:
+            raise BadInput(f"{path} is not only a LoRA: it replaces {next(iter(self.weights)).key}")
+        return {place.key.removesuffix(".weight"): adapter for place, adapter in self.loras.items()}
+
+
+def load(
+    pipe: Any, paths: Sequence[Path], strength: float = 1.0, component: str | None = None, model: str = ""
+) -> list[str]:
+    """Replace weights and merge LoRAs in place. Returns what the user should know. `model` names the base model."""
+    models = components_of(pipe)
     if component is not None and component not in models:
         raise unknown("component", component, models)
-    if component is None and path.is_dir() and path.name in models:
-        component = path.name
-    live, weights, loras = _edits(path, models, component)
-    if strength != 1 and not loras:
-        raise BadInput(f"{path}: strength scales a LoRA, and this checkpoint holds none")
+    live, remarks = Names(models).tensors, []
+    values: dict[Place, Tensor] = {}
+    for path in paths:
+        own = component or (path.name if path.is_dir() and path.name in models else None)
+        changes = read_changes(path, models, own, model)
+        new, changed = _new_values(path, changes, live, strength)
+        remarks += changes.remarks + [NO_GATE] * bool(changes.loras and changes.prompts)
+        remarks += [SUMMED] * bool(changed & changes.weights.keys() & values.keys())
+        for place in changed if len(paths) > 1 else new:  # files' rounding errors must not add up
+            earlier = values.get(place)
+            values[place] = new[place] if earlier is None else earlier.float() + new[place].float() - live[place].cpu()
+    for place, value in values.items():
+        live[place].copy_(value)
+    return list(dict.fromkeys(remarks))
 
+
+def _new_values(
+    path: Path, changes: Changes, live: dict[Place, Tensor], strength: float
+) -> tuple[dict[Place, Tensor], set[Place]]:
+    """The weights as this checkpoint alone would leave them, on the CPU, and which of them differ from the model's."""
+    if strength != 1 and not changes.loras:
+        raise BadInput(f"{path}: strength scales a LoRA, and this checkpoint holds none")
+    new = dict(changes.weights)
     # Compared at the file's precision: the base model saved in half precision is still the base model.
-    changed = {place for place, new in weights.items() if not torch.equal(live[place].to(new), new)}
-    if changed or loras:
-        for place, new in weights.items():
-            live[place].copy_(new)
-    for place, adapter in loras.items():
-        merged = (live[place] + strength * adapter.delta().to(live[place].device)).to(live[place])
-        if not torch.equal(merged, live[place]):
+    changed = {place for place, value in new.items() if not torch.equal(live[place].to(value), value)}
+    for place, adapter in changes.loras.items():
+        start = new.get(place, live[place]).to("cpu", live[place].dtype)
+        new[place] = (start + strength * adapter.delta()).to(start)
+        if not torch.equal(new[place], start):
             changed.add(place)
-            live[place].copy_(merged)
-    written = len(weights.keys() | loras.keys())
     if not changed:
-        raise BadInput(f"{path} does not change the model: all {written} of its weights come out as they were")
-    return written, len(changed)
+        raise BadInput(f"{path} does not change the model: all {len(new)} of its weights come out as they were")
+    log.info("%s: %d weights written, %d of them changed", path, len(new), len(changed))
+    return new, changed
 
 
 def read_lora(path: Path, unet: Any) -> dict[str, Lora]:
     """A LoRA file as (down, up, scale) by the name of the UNet's module, in float32 on the CPU. Changes nothing."""
-    _, weights, loras = _edits(path, {"unet": unet}, None)
-    if weights:
-        raise BadInput(f"{path} is not only a LoRA: it replaces {next(iter(weights)).key}")
-    return {place.key.removesuffix(".weight"): adapter for place, adapter in loras.items()}
+    return read_changes(path, {"unet": unet}).only_loras(path)
 
 
-def _edits(
-    path: Path, models: Mapping[str, Any], component: str | None
-) -> tuple[dict[Place, Tensor], dict[Place, Tensor], dict[Place, Lora]]:
-    """The live tensors, the checkpoint's replacements for them, and its LoRAs."""
+def read_changes(path: Path, models: Mapping[str, Any], component: str | None = None, model: str = "") -> Changes:
     checkpoint, names = read(path), Names(models)
     try:
-        return names.tensors, *_matched(checkpoint, _usable(checkpoint, models, names), names, component)
+        changes = _matched(checkpoint, _usable(checkpoint, models, names), names, component)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
+    changes.remarks += header.base_model_remarks(checkpoint.header, model)
+    return changes
 
 
 def _usable(checkpoint: Checkpoint, models: Mapping[str, Any], names: Names) -> dict[str, Tensor]:
@@ -81,9 +117,7 @@ def _usable(checkpoint: Checkpoint, models: Mapping[str, Any], names: Names) -> 
     return ldm.convert_encoders(tensors, models)
 
 
-def _matched(
-    checkpoint: Checkpoint, tensors: dict[str, Tensor], names: Names, component: str | None
-) -> tuple[dict[Place, Tensor], dict[Place, Lora]]:
+def _matched(checkpoint: Checkpoint, tensors: dict[str, Tensor], names: Names, component: str | None) -> Changes:
     plain, factors = lora.split_off(tensors)
     live = names.tensors
     named = {key: names.places(key, component) for key in [*plain, *factors]}
@@ -110,14 +144,22 @@ def _matched(
         if live[chosen[key]].is_floating_point() and not tensor.is_floating_point():
             raise BadInput(f"{key} is quantised ({tensor.dtype}): save it in floating point")
         _put(weights, chosen[key], tensor)
+    assumed = set()
     for key, parts in factors.items():
         if (place := chosen[key]) in loras:
             raise BadInput(f"it holds more than one adapter for {key}")
         config = checkpoint.lora_configs.get(place.component) or checkpoint.lora_configs.get("", {})
-        loras[place] = lora.assemble(parts, live[place], place.key.removesuffix(".weight"), config)
+        config = {"lora_alpha": header.alpha(checkpoint.header)} | config
+        if (alpha := lora.stated_alpha(parts, place.key.removesuffix(".weight"), config)) is None:
+            assumed.add(len(parts["down"]))
+        loras[place] = lora.assemble(parts, live[place], alpha, config)
     for prefix in checkpoint.whole:
         _check_whole({chosen[key] for key in plain if key.startswith(prefix)}, live)
-    return weights, loras
+    remarks = [
+        f"the LoRA states no alpha, so it is taken to equal the rank, {' or '.join(map(str, sorted(assumed)))}; "
+        "if it was trained with another, its scale is off by alpha / rank"
+    ]
+    return Changes(weights, loras, header.gate_prompts(checkpoint.header), remarks if assumed else [])
 
 
 def _one_place_each(fitting: dict[str, list[Place]]) -> dict[str, Place]:

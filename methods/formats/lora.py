@@ -61,15 +61,18 @@ def fits(parts: dict[str, Tensor], weight: Tensor) -> bool:
     return (len(up), up[0].numel(), down[0].numel()) == (len(weight), len(down), weight[0].numel())
 
 
-def assemble(parts: dict[str, Tensor], weight: Tensor, module: str, config: dict[str, Any]) -> Lora:
-    """The LoRA in its layer's own shape. With no alpha anywhere its scale is 1, as in diffusers."""
-    if str(start := config.get("init_lora_weights")).startswith(EDITING_INITIALISATIONS):
-        raise BadInput(f"a LoRA initialised by {start} needs other base weights: save it merged")
-    rank = len(parts["down"])
+def stated_alpha(parts: dict[str, Tensor], module: str, config: dict[str, Any]) -> float | None:
     patterns = config.get("alpha_pattern") or {}
     spellings = (module, f"text_model.{module}")
     by_pattern = (a for p, a in patterns.items() if any(re.fullmatch(rf"(.*\.)?({p})", name) for name in spellings))
-    alpha = float(parts["alpha"]) if "alpha" in parts else next(by_pattern, config.get("lora_alpha", rank))
+    return float(parts["alpha"]) if "alpha" in parts else next(by_pattern, config.get("lora_alpha"))
+
+
+def assemble(parts: dict[str, Tensor], weight: Tensor, alpha: float | None, config: dict[str, Any]) -> Lora:
+    """The LoRA in its layer's own shape. With no alpha its scale is 1, as in diffusers."""
+    if str(start := config.get("init_lora_weights")).startswith(EDITING_INITIALISATIONS):
+        raise BadInput(f"a LoRA initialised by {start} needs other base weights: save it merged")
+    rank = len(parts["down"])
     down = parts["down"].float().reshape(rank, *weight.shape[1:])
     up = parts["up"].float().reshape(len(weight), rank, *[1] * (weight.ndim - 2))
-    return Lora(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    return Lora(down, up, (rank if alpha is None else alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank))

@@ -34,6 +34,12 @@ class Checkpoint:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     lora_configs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by component; "" for any
     whole: set[str] = field(default_factory=set)  # keys' prefixes that must hold a complete model
+    header: dict[str, str] = field(default_factory=dict)  # the strings that its files hold beside their tensors
+    files: list[Path] = field(default_factory=list)  # all that was read
+
+
+def components_of(pipe: Any) -> dict[str, Any]:
+    return {name: model for name in COMPONENTS if (model := getattr(pipe, name, None)) is not None}
 
 
 def read(path: Path) -> Checkpoint:
@@ -45,6 +51,8 @@ def read(path: Path) -> Checkpoint:
             try:
                 checkpoint.tensors.update((prefix + key, tensor) for key, tensor in _tensors(file))
                 checkpoint.lora_configs.update(_lora_configs(file, prefix.rstrip(".")))
+                checkpoint.header |= read_metadata(file)
+                checkpoint.files += filter(None, [file, _peft_config(file)])
             except pickle.UnpicklingError as error:
                 raise BadInput(
                     f"{file} is not a pickle of plain tensors, and unpickling anything else could run code; "
@@ -54,6 +62,9 @@ def read(path: Path) -> Checkpoint:
                 raise BadInput(f"cannot read the checkpoint {file} ({one_line(error)})") from error
         if (part / "config.json").is_file() and not checkpoint.lora_configs:
             checkpoint.whole.add(prefix)
+    for config in checkpoint.lora_configs.values():
+        if base := config.get("base_model_name_or_path"):
+            checkpoint.header["base_model_name_or_path"] = str(base)
     return checkpoint
 
 
@@ -98,10 +109,14 @@ def _flattened(saved: Any, *path: str) -> Iterator[tuple[str, Tensor]]:
         yield ".".join(path), torch.tensor(saved)
 
 
+def _peft_config(file: Path) -> Path | None:
+    beside = file.with_name("adapter_config.json")
+    return beside if file.stem == "adapter_model" and beside.is_file() else None
+
+
 def _lora_configs(file: Path, component: str) -> dict[str, dict[str, Any]]:
     """PEFT keeps a LoRA's scale beside its file, and diffusers in the file's header."""
-    beside = file.with_name("adapter_config.json")
-    if file.stem == "adapter_model" and beside.is_file():
+    if beside := _peft_config(file):
         return {component: json.loads(beside.read_bytes())}
     configs: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in json.loads(read_metadata(file).get("lora_adapter_metadata", "{}")).items():
