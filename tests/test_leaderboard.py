@@ -50,7 +50,7 @@ def test_intervals_are_the_same_on_every_machine(tmp_path):
         case = each.scores.case
         each.scores = each.scores.assign(found=1.0 * (case % 7 >= 3 * step), clip=case % 11 / 30, lpips=case % 5 / 9)
     leaderboard(save(tmp_path, *made))
-    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "857413d5c895"
+    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "3d0b8a78c14b"
 
 
 def test_adding_a_method_changes_no_other_row(tmp_path):

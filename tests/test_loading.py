@@ -1,7 +1,6 @@
 """The forms in which a base model comes, each against the diffusers folder of the same weights."""
 
 import json
-import re
 import shutil
 import socket
 import sys
@@ -17,34 +16,18 @@ from eraselab.engine.identity import configs_digest, model_digest
 from eraselab.engine.load import load_pipeline
 from eraselab.engine.single_file import OWN_CONFIGS
 from eraselab.errors import BadInput, one_line
-from eraselab.methods.formats.ldm import unet_name
+from eraselab.methods.formats.ldm import unet_name, vae_name
 from eraselab.model_files import check_model, model_folder
 from eraselab.timing.architecture import save_random_stable_diffusion
 
 from .narrow import NARROW, save_narrow_model
-
-VAE_NAMES = {
-    r"down_blocks\.(\d)\.resnets": r"down.\1.block",
-    r"down_blocks\.(\d)\.downsamplers\.0": r"down.\1.downsample",
-    r"up_blocks\.(\d)\.resnets": lambda match: f"up.{3 - int(match[1])}.block",
-    r"up_blocks\.(\d)\.upsamplers\.0": lambda match: f"up.{3 - int(match[1])}.upsample",
-    r"mid_block\.resnets\.(\d)": lambda match: f"mid.block_{int(match[1]) + 1}",
-    r"mid_block\.attentions\.0": "mid.attn_1",
-    r"to_out\.0": "proj_out",
-    r"to_([qkv])": r"\1",
-    "group_norm": "norm",
-    "conv_shortcut": "nin_shortcut",
-    "conv_norm_out": "norm_out",
-}
 
 
 def as_single_file(pipe):
     """The weights as CompVis's code names and shapes them."""
     state = {f"model.diffusion_model.{unet_name(key, pipe.unet)}": t for key, t in pipe.unet.state_dict().items()}
     for key, tensor in pipe.vae.state_dict().items():
-        for new, old in VAE_NAMES.items():
-            key = re.sub(new, old, key)
-        state[f"first_stage_model.{key}"] = tensor[..., None, None] if tensor.ndim == 2 else tensor
+        state[f"first_stage_model.{vae_name(key, pipe.vae)}"] = tensor[..., None, None] if tensor.ndim == 2 else tensor
     text = pipe.text_encoder.state_dict() | {"embeddings.position_ids": torch.arange(77)[None]}
     state |= {f"cond_stage_model.transformer.text_model.{key}": tensor for key, tensor in text.items()}
     return state | {"betas": torch.ones(3), "model_ema.decay": torch.ones(())}
