@@ -48,6 +48,7 @@ class Job:
         self.attacks = self._choose("attack", attacks)
 
         generation, users = with_files(suite.generation, prompts, reading)
+        self.users_prompts = users
         self.prompt_sets = generation + suite.editing
         self._files: dict[object, PromptFile] = {}
         files = [(s, self.file(s)) for s in self.prompt_sets if s.file]
@@ -103,6 +104,13 @@ class Job:
         if attack.name == "synonyms":
             cases = with_synonyms(cases, self.concepts.synonyms)
         return balanced(cases, erased, self.limit) if self.limit else cases
+
+    def draw_samples(self, count: int) -> None:
+        """Of each row of the user's prompt file."""
+        self._generation = [
+            (prompts.model_copy(update={"samples": count}) if prompts is self.users_prompts else prompts, rows)
+            for prompts, rows in self._generation
+        ]
 
     def judge(self, wanted: Wanted) -> Choice:
         choice = Choice.parse("judge", wanted, self.suite.judge)

@@ -125,7 +125,8 @@ def training(sandbox_pipe, ctx):
 
     def latents(*prompts):
         x = torch.randn(len(prompts), 4, 16, 16)
-        return Latents(trainer, x, torch.full([len(x)], 800), list(prompts), list(range(len(x))))
+        numbers = list(range(len(x)))
+        return Latents(trainer, x, torch.full([len(x)], 800), list(prompts), numbers, examples=numbers)
 
     return latents, stock(sandbox_pipe), stock(trainer.frozen.pipe)
 

@@ -56,9 +56,9 @@ def test_plans_have_the_papers_counts(suite, files, lines):
 
 def test_a_limit_is_balanced_fixed_and_always_has_both_sides():
     cases = eraselab.plan("characters", concepts="Snoopy", limit=30)
-    assert set(cases["concept"].value_counts()) == {3} and cases.equals(
-        eraselab.plan("characters", concepts="snoopy", limit=30)
-    )
+    counts = cases["concept"].value_counts()
+    assert counts.pop("Snoopy") == 10 and len(counts) == 9 and set(counts) == {2, 3}
+    assert cases.equals(eraselab.plan("characters", concepts="snoopy", limit=30))
     assert eraselab.plan(limit=2)["concept"].tolist().count("fox") == 1
 
 
