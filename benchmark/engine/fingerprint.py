@@ -2,9 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -29,7 +27,7 @@ class Fingerprint:
     parts: list[Any]  # what the engine runs too
 
     def __init__(self, pipe: Pipeline, sampler: Sampler) -> None:
-        self._members: Callable[[type], list[dict[str, Any]]] = cache(_members)
+        self._classes: dict[type, Any] = {}
         is_stock = type(pipe).__module__.startswith("diffusers.")
         patched = {name: value for name, value in vars(pipe).items() if callable(value) and hasattr(type(pipe), name)}
         self.pipeline = [self._members(type(pipe)), patched, self._of(getattr(pipe, "image_processor", None))]
@@ -46,6 +44,11 @@ class Fingerprint:
             _callables(vars(nn.functional)),
             _hooks(vars(nn.modules.module)),  # those on every module at once
         ]
+
+    def _members(self, cls: type) -> Any:
+        if cls not in self._classes:
+            self._classes[cls] = [_callables(dict(vars(base))) for base in cls.__mro__]
+        return self._classes[cls]
 
     def _of(self, part: Any) -> list[Any]:
         own = getattr(part, "__dict__", {})
@@ -73,10 +76,6 @@ def _noise_levels(scheduler: Scheduler) -> list[Any]:
     config = {key: value for key, value in scheduler.config.items() if key[0] != "_"}
     levels = getattr(scheduler, "alphas_cumprod", torch.zeros(0)).tolist()
     return [type(scheduler), config, levels, vars(scheduler).get("init_noise_sigma")]
-
-
-def _members(cls: type) -> list[dict[str, Any]]:
-    return [_callables(dict(vars(base))) for base in cls.__mro__]
 
 
 def _callables(members: dict[str, Any]) -> dict[str, Any]:
