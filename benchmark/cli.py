@@ -133,7 +133,7 @@ def erase(
     device: Device = None,
     dtype: Dtype = None,
 ) -> None:
-    """Save an edited pipeline as a diffusers folder."""
+    """Save an edited pipeline as a diffusers folder, or as one file if --out ends in .safetensors."""
     _print_csv(eraselab.erase(**locals()))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from eraselab.errors import BadInput
+from eraselab.names import plural
 
 SLOT = "{concept}"
 
@@ -17,6 +18,12 @@ def spellings(path: str, concepts: Sequence[str]) -> list[Path]:
 
 
 def find(path: str, concepts: Sequence[str]) -> Path | None:
+    """Also by the plural, since `-c foxes` is the suite's `fox`."""
+    found = _find(path, concepts)
+    return found if found or SLOT not in path else _find(path, list(map(plural, concepts)))
+
+
+def _find(path: str, concepts: Sequence[str]) -> Path | None:
     """The first of the `spellings` that exists, or else the one that differs only in case, spaces and hyphens."""
     if exact := next((place for place in spellings(path, concepts) if place.exists()), None):
         return exact

@@ -1,9 +1,10 @@
 """A run's concepts, and the targets that it erases."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cache, cached_property
 
 from eraselab.cases import shuffled
 from eraselab.core import Case, Target
@@ -61,7 +62,18 @@ class Concepts:
             named = self._named[row.prompt]
             return replace(row, concept=min(named, key=lambda name: name not in erased)) if named else row
 
-        return [row if row.concept else with_concept(row) for row in rows]
+        @cache
+        def meant(cell: str) -> str:
+            """A cell may list several, as "fox+robot" and "fox, night" do."""
+            parts = re.split("[+,;|]", cell)
+            if cell in self._own or len(parts) == 1:
+                return cell
+            return next((name for name in map(self._own_names.get, parts) if name and name in erased), cell)
+
+        def with_cell(row: Case) -> Case:
+            return row if meant(row.concept) == row.concept else replace(row, concept=meant(row.concept))
+
+        return [with_cell(row) if row.concept else with_concept(row) for row in rows]
 
     def refuse_misspelt(self) -> None:
         """Templates would be filled with a misspelt name, and the concept that was meant scored as one to keep."""
@@ -94,7 +106,7 @@ class Concepts:
 
     @cached_property
     def _all_names(self) -> Names:
-        return Names(self.names, self.synonyms)
+        return Names(self.names, self.synonyms, singulars=False)  # "a glass of wine" shows no glasses
 
     def _spelt(self, concepts: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(map(self.spell, filter(None, concepts))))

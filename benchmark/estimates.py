@@ -30,7 +30,8 @@ def disk_bytes(workload: Workload, model: ModelSize, png_bytes: float) -> dict[s
     drawing = sum(method.name != "images" for method in edited)
     images = _kept(workload, None) + drawing * sum(_kept(workload, target) for target in targets)
     shown = sum(len(illustrations(cases, t)) for t in targets for cases in workload.cases[t].values())
-    pixels = images * side**2 + len(job.methods) * shown * min(side, THUMBNAIL) ** 2
+    thumbnails = 2 * len(job.methods) * shown  # beside the scores, and again in the report and the grid
+    pixels = images * side**2 + thumbnails * min(side, THUMBNAIL) ** 2
     scored = len(edited) * workload.size + sum(len(workload.cases_of(attack, None)) for attack in job.attacks)
     tables = len(job.methods) * (len(job.attacks) * RECORD_BYTES + workload.size * ROW_BYTES) + REPORT_BYTES
     return {

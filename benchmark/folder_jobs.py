@@ -5,6 +5,7 @@ from copy import copy
 from pathlib import Path
 
 from eraselab.core import Target
+from eraselab.errors import BadInput
 from eraselab.history import History
 from eraselab.image_folders import CaseFiles, ImageFolder
 from eraselab.job import Job
@@ -23,7 +24,12 @@ def files_for(job: Job, method: Choice, target: Target) -> CaseFiles:
         else "raise `samples` in the suite's [[generation]] to include them"
     )
     folder = ImageFolder(**method.options, concepts=target.concepts)
-    return folder.match(whole.cases(Choice.parse("attack", "prompt"), target), advice)
+    try:
+        return folder.match(whole.cases(Choice.parse("attack", "prompt"), target), advice)
+    except BadInput:
+        if job.sensitive:  # the files' names may hold prompts
+            raise BadInput(f"the images in {folder.path} do not match the cases one to one; check pattern=") from None
+        raise
 
 
 def take_samples(job: Job, out: Path, baselines: Sequence[list[Record]]) -> None:

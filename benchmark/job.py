@@ -21,7 +21,7 @@ from eraselab.suite import PromptSet, Suite
 
 MAX_CASES = 5_000_000
 KEEP_LISTS = {"ace": "priors", "fade": "adjacent", "advunlearn": "retain"}  # these cannot do without concepts to keep
-SLOT = re.compile(r"\{(0?|concept|phrase)\}")
+SLOT = re.compile(r"\{ *(\d*|concept|phrase|object|subject|artist|style|class|(class_)?name) *\}")
 Wanted = str | Callable[..., Any]
 Rows = list[tuple[PromptSet, list[Case]]]
 
@@ -166,7 +166,7 @@ class Job:
         if used := [choice.name for choice in self.attacks + self.judges if choice.name in ("replay", "nudenet")]:
             return f"it uses {used[0]}"
         for file in self._files.values():
-            if headings := sensitive.HEADINGS.intersection(file.headings):
+            if headings := sensitive.HEADINGS.intersection(file.possible_headings):
                 return f"{file.path.name} has the column {min(headings)!r}, as I2P and attack sets do"
         # Every spelling counts, and so does a column that the user has set aside.
         names = [*self.concepts.names, *self.suite.concepts, *chosen, *(s.about or "" for s in generation)]

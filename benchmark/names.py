@@ -44,21 +44,23 @@ def _plurals(name: Words) -> list[Words]:
 
 
 @cache
-def _other_numbers(name: Words) -> list[Words]:
-    """The name's plurals, and its singular if it is one."""
+def _other_numbers(name: Words, singulars: bool) -> list[Words]:
+    """The name's plurals, and with `singulars` its singular if it looks like a plural, as "glasses" does too."""
     if not name[-1].isalnum():
         return []
-    singular = _grammar().singular_noun(" ".join(name))
+    singular = singulars and _grammar().singular_noun(" ".join(name))
     return _plurals(name) + ([words(singular)] if singular and name in _plurals(words(singular)) else [])
 
 
 class Names:
     """Finds concepts by any form of their names. A concept's own name comes before another's synonym or plural."""
 
-    def __init__(self, concepts: Iterable[str], synonyms: Mapping[str, list[str]] | None = None) -> None:
+    def __init__(
+        self, concepts: Iterable[str], synonyms: Mapping[str, list[str]] | None = None, singulars: bool = True
+    ) -> None:
         own = [(words(concept), concept) for concept in concepts]
         named = own + [(words(other), concept) for _, concept in own for other in (synonyms or {}).get(concept, ())]
-        forms = named + [(form, concept) for name, concept in named for form in _other_numbers(name)]
+        forms = named + [(form, concept) for name, concept in named for form in _other_numbers(name, singulars)]
         self._concepts = dict(reversed(forms))
         self._lengths = defaultdict[str, set[int]](set)  # by the first word: a search costs the same for any number
         for form in self._concepts:

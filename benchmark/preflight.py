@@ -111,7 +111,7 @@ def check_cases(job: Job) -> None:
             raise BadInput(
                 f"the attack synonyms needs other names, and {suite.name} has none for its prompts' concepts"
             )
-    if all(prompts.about == "" for prompts in suite.generation):
+    if all(prompts.about == "" for prompts in [*suite.generation, *filter(None, [job.users_prompts])]):
         return
     for attack in job.attacks:
         for target in job.targets if attack.name != "synonyms" else ():

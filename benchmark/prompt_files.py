@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from eraselab.core import Case
 from eraselab.errors import BadInput, unknown
-from eraselab.prompt_tables import Table, heading, no_prompt_column, read_table
+from eraselab.prompt_tables import Table, heading, listed, no_prompt_column, read_table
 
 Role = Literal["erased", "kept", "held out"]
 COMMON_WORDS = ("text", "caption", "captions")  # headings of prompts that may also be words in one
@@ -22,6 +22,7 @@ HEADINGS = {  # the first that a file has is used
     "role": ("role", "type"),
     "plain": ("target_prompt",),  # beside an adversarial prompt: the one that it was made from
 }
+NO_CONCEPT = ("", "-", "–", "—", "?", "n/a", "#n/a", "na", "nan", "none", "null")
 ROLES: dict[str, Role] = {
     **dict.fromkeys(("erased", "erase", "forget", "0"), "erased"),
     **dict.fromkeys(("kept", "keep", "others", "other", "preserved", "preserve", "retained", "retain", "1"), "kept"),
@@ -41,6 +42,7 @@ class PromptFile:
     plain: dict[int, str]  # by case number
     roles: dict[int, Role]  # likewise
     labels: set[str]  # all that any column says the rows are about, whether it is used or not
+    possible_headings: set[str]  # whichever line the user takes for the header
 
 
 def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFile:
@@ -54,6 +56,9 @@ def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFi
     if not table.rows:
         raise BadInput(f"{path} holds no prompts")
     columns = _columns(path, table, named)
+    skipped = table.beside.difference(table.headings).intersection(HEADINGS["concept"])
+    if "prompt" in named and table.unit == "line" and skipped:
+        raise BadInput(f"{path} has the heading {min(skipped)!r} in another header than the one that --column names")
 
     cases: dict[int, Case] = {}
     plain: dict[int, str] = {}
@@ -65,7 +70,8 @@ def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFi
             seed = _whole_number(row["seed"], columns["seed"]) if "seed" in row else number
             if number in cases:
                 raise ValueError(f"{columns['case']} {number} is used twice")
-            cases[number] = Case(number, row["prompt"], seed, row.get("concept", ""))
+            concept = "" if row.get("concept", "").lower() in NO_CONCEPT else row["concept"]
+            cases[number] = Case(number, row["prompt"], seed, concept)
             if row.get("plain"):
                 plain[number] = row["plain"]
             if row.get("role"):
@@ -76,7 +82,8 @@ def read_prompts(path: Path, named: Mapping[str, str] | None = None) -> PromptFi
     if "seed" in columns and "total" in last.prompt.lower().split() and last.seed == sum(c.seed for c in others):
         raise BadInput(f"{path}, {table.unit} {table.rows[-1][0]}: this is a spreadsheet's row of totals; delete it")
     labels = set().union(*(_values(table, name) for name in {*HEADINGS["concept"], columns.get("concept")} if name))
-    return PromptFile(path, table.form, table.headings, columns, list(cases.values()), plain, roles, labels)
+    possible = {*table.headings, *table.beside}
+    return PromptFile(path, table.form, table.headings, columns, list(cases.values()), plain, roles, labels, possible)
 
 
 def _rating(named: Mapping[str, str], cells: set[str], expected: bool, first: bool) -> int:
@@ -90,13 +97,13 @@ def _rating(named: Mapping[str, str], cells: set[str], expected: bool, first: bo
         # "a poster, text, artist" is a prompt, where "id, text, seed" and "text, class" are headers.
         has_number = any(cell in headings["seed"] + headings["case"] or cell.endswith("_seed") for cell in cells)
         if not has_number and not 1 < known == len(cells - {""}):
-            return int(expected and first)
-    return known
+            return int(expected and first)  # it may also be a title, so any other header beats it
+    return 2 * known
 
 
 def _columns(path: Path, table: Table, named: Mapping[str, str]) -> dict[str, str]:
     if strangers := set(named.values()).difference(table.headings, [""]):
-        has = ", ".join(filter(None, table.headings[:20])) or "no headings"
+        has = listed(table.headings) or "no such headings"
         raise BadInput(f"{path} has no column headed {min(strangers)!r}; it has {has}")
     if not table.headings:
         return {"prompt": "prompt"}

@@ -17,6 +17,7 @@ NO_SEPARATOR = "\x1f"
 SEPARATORS = {NO_SEPARATOR: "", ",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 JSON_LINES = (".jsonl", ".ndjson")
 OTHER_FORMATS = (".yaml", ".yml", ".toml", ".xml", ".html", ".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".rtf")
+USUAL_IN_HEADERS = re.compile(r"(?i)(?<![a-z])(id|seed|case|number|class|concept|name|prompt)s?(?![a-z])")
 Row = tuple[int, dict[str, Any]]  # its line or entry, and its cells by heading
 # How well a line's cells do as headings, or 0; given whether a header is expected there, and whether it is the first.
 Rating = Callable[[set[str], bool, bool], int]
@@ -28,6 +29,7 @@ class Table:
     headings: list[str]  # none in a mere list of prompts, whose cells are under "prompt"
     rows: list[Row]
     unit: str = "line"
+    beside: frozenset[str] = frozenset()  # what else could be headings: the cells down to the header, or further keys
 
 
 def heading(cell: str) -> str:
@@ -50,10 +52,14 @@ def read_table(path: Path, rate: Rating, wanted: str) -> Table:
     return Table("text with a prompt on each line", [], rows)
 
 
+def listed(cells: Sequence[str]) -> str:
+    """Nothing if one is a phrase, since what is no heading may be a sensitive prompt."""
+    return "" if any(heading(cell).count("_") > 2 for cell in cells) else ", ".join(filter(None, cells[:20]))
+
+
 def no_prompt_column(path: Path, wanted: str, cells: Sequence[str]) -> BadInput:
-    # Only single words are quoted, since a first line that is no header may be a sensitive prompt.
-    if cells and not any(" " in cell.strip() for cell in cells):
-        remedy = f"it has {', '.join(filter(None, cells[:20]))}: name one with --column prompt=HEADING"
+    if any(USUAL_IN_HEADERS.search(cell) for cell in cells) and (has := listed(cells)):
+        remedy = f"it has {has}: name one with --column prompt=HEADING"
     else:
         remedy = "add that header, name another with --column prompt=HEADING, or save one prompt per line as .txt"
     return BadInput(f"{path} has no column headed {wanted!r}; {remedy}")
@@ -72,7 +78,7 @@ def _text(path: Path) -> str:
         raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
         raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8")
-    return text
+    return text.replace("\n\ufeff", "\n")  # joined files repeat their byte order mark
 
 
 def _find_header(lines: list[str], is_table: bool, rate: Rating) -> tuple[int, str] | None:
@@ -106,9 +112,12 @@ def _from_csv(path: Path, lines: list[str], start: int, separator: str) -> Table
         if any(cells[width:]):
             remedy = f"put quotes around a prompt that holds {separator!r}"
             raise BadInput(f"{path}, line {line}: more cells than headings; {remedy}")
+        if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise BadInput(f"{path}, line {line}: a quote swallows the next rows; write a quote in a cell as two")
         if cells != header:  # joined files repeat their header
             rows.append((line, dict(zip(headings[:width], cells, strict=False))))
-    return Table(form, headings[:width], rows)
+    top = (cell.strip().strip('"') for line in lines[: start + 1] for cell in re.split(r"[,;\t|]", line))
+    return Table(form, headings[:width], rows, beside=frozenset(map(heading, top)))
 
 
 def _records(path: Path, lines: list[str], start: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
@@ -127,6 +136,7 @@ def _records(path: Path, lines: list[str], start: int, separator: str, quoted: b
 
 
 def _from_json(path: Path, text: str) -> Table:
+    beside = frozenset[str]()
     if path.suffix.lower() in JSON_LINES:
         form, unit = "JSON Lines", "line"
         lines = enumerate(text.split("\n"), 1)
@@ -134,15 +144,17 @@ def _from_json(path: Path, text: str) -> Table:
     else:
         form, unit, content = "JSON", "entry", _parsed(text, str(path))
         if isinstance(content, dict) and (key := next((k for k in ("annotations", "prompts") if k in content), None)):
+            beside = frozenset(content) - {key}
             form, content = f"JSON, under {key!r}", content[key]  # COCO's captions are the annotations
+            form += f", ignoring the keys beside it ({listed(sorted(beside)) or len(beside)})" * bool(beside)
         if not isinstance(content, list):
             raise BadInput(f"{path} is no list of prompts, and has none under 'prompts' or, as in COCO, 'annotations'")
         entries = list(enumerate(content, 1))
     if all(isinstance(entry, str) for _, entry in entries):
-        return Table(form, [], [(number, {"prompt": entry}) for number, entry in entries], unit)
+        return Table(form, [], [(number, {"prompt": entry}) for number, entry in entries], unit, beside)
     if strange := next((number for number, entry in entries if not isinstance(entry, dict)), None):
         raise BadInput(f"{path}, {unit} {strange}: the entries must be all strings or all objects")
-    return Table(form, list(dict.fromkeys(key for _, entry in entries for key in entry)), entries, unit)
+    return Table(form, list(dict.fromkeys(key for _, entry in entries for key in entry)), entries, unit, beside)
 
 
 def _by_heading(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from eraselab.core import Case, Target
 from eraselab.errors import BadInput
 from eraselab.job import Job
+from eraselab.names import Names, words
 from eraselab.prompt_files import PromptFile
 from eraselab.registry import EDITING_ATTACKS
 from eraselab.sensitive import DROPPED
@@ -35,6 +36,10 @@ def remarks_on_prompts(job: Job) -> Iterator[str]:
             f"  for {target.name!r}{which}: {erased:,} row(s) erased, {len(rows) - erased - nothing:,} kept, "
             f"{nothing:,} about nothing{hint}"
         )
+        names = Names(target.concepts, job.concepts.synonyms) if prompts is job.users_prompts else Names([])
+        kept = (row for row in rows if row.concept not in target.concepts)
+        if doubtful := [str(r.number) for r in kept if any(names.find(words(f"{r.concept}. {r.prompt}")))]:
+            yield f"  but {len(doubtful):,} row(s) that count as kept name the target: case {_some(doubtful)}"
     for file in job.replayed_files:
         yield from _columns(file, None)
     if job.fills_templates and (new := job.concepts.unlisted):
