@@ -162,9 +162,8 @@ class Bench:
 
     def _assignment(self, method: Choice, target: Target, ctx: Context) -> Assignment:
         suite, studio = self.job.suite, self.studio
-        cases = self.job.cases(
-            Choice.parse("attack", "prompt"), target
-        )  # the same in every run, as the identity must be
+        # Whatever the run's attacks are, since the model's identity rests on the probes.
+        cases = self.job.cases(Choice.parse("attack", "prompt"), target)
         erased, others = ([c.prompt for c in cases if (c.concept in target.concepts) == side] for side in (True, False))
         probes = [*erased[:1], *erased[-1:], *others[:1], *others[-1:], *[target.concepts[0]] * PROBES][:PROBES]
         return Assignment(

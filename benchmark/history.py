@@ -22,9 +22,7 @@ class State:
 
     path: Path
     suite: str = ""
-    unfinished: list[list[str]] = field(
-        default_factory=list
-    )  # the attack and method of rows that a run set out to make
+    unfinished: list[list[str]] = field(default_factory=list)  # the attack and method of rows still to be made
     outdated: list[str] = field(default_factory=list)  # methods whose code or settings have changed since their rows
 
     @classmethod
@@ -153,5 +151,5 @@ class History:
 
 def _same_result(old: Record, new: Record) -> bool:
     """Apart from the time and memory that the edit took."""
-    headers = (record.header | {"costs": None} for record in (old, new))
-    return next(headers) == next(headers) and old.scores.to_json() == new.scores.to_json()
+    same_header = old.header | {"costs": None} == new.header | {"costs": None}
+    return same_header and old.scores.to_json() == new.scores.to_json()

@@ -81,13 +81,9 @@ _IMPORTED_BESIDE: list[str] = []  # the modules that the latest of a user's file
 
 def threat_of(attack: str) -> str:
     """What the attacker has: only a text box, also an editor and a picture, or the model, as a user's attack does."""
-    return (
-        "text"
-        if attack in {*PLAIN_ATTACKS, "ring-a-bell", "replay"}
-        else "image"
-        if attack in EDITING_ATTACKS
-        else "weights"
-    )
+    if attack in {*PLAIN_ATTACKS, "ring-a-bell", "replay"}:
+        return "text"
+    return "image" if attack in EDITING_ATTACKS else "weights"
 
 
 def locations(kind: Kind) -> dict[str, str]:
@@ -209,9 +205,8 @@ def _import(origin: str, alone: bool) -> Any:
     file, _, attribute = origin.rpartition(":")
     if not file.endswith(".py"):
         return resolve_name(origin)
-    for (
-        name
-    ) in _IMPORTED_BESIDE:  # another file's helpers, which may have the same names, or an earlier version of them
+    # Another file's helpers may have the same names, or be an earlier version of them.
+    for name in _IMPORTED_BESIDE:
         sys.modules.pop(name, None)
     module = ModuleType(f"eraselab_user_{digest(file)[:8]}")
     module.__file__, folder = file, str(Path(file).parent)

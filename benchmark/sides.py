@@ -36,9 +36,7 @@ def remarks_on_prompts(job: Job) -> Iterator[str]:
             f"  for {target.name!r}{which}: {erased:,} row(s) erased, {len(rows) - erased - nothing:,} kept, "
             f"{nothing:,} about nothing{hint}"
         )
-        names = Names(target.concepts, job.concepts.synonyms) if prompts is job.users_prompts else Names([])
-        kept = (row for row in rows if row.concept not in target.concepts)
-        if doubtful := [str(r.number) for r in kept if any(names.find(words(f"{r.concept}. {r.prompt}")))]:
+        if prompts is job.users_prompts and (doubtful := _kept_but_named(job, rows, target)):
             yield f"  but {len(doubtful):,} row(s) that count as kept name the target: case {_some(doubtful)}"
     for file in job.replayed_files:
         yield from _columns(file, None)
@@ -46,6 +44,12 @@ def remarks_on_prompts(job: Job) -> Iterator[str]:
         yield f"not among the concepts of {job.suite.name}, so added to them: {_some(list(map(repr, new)))}"
     if job.sensitive:
         yield f"{DROPPED.format(job.dropped_rows)}; it is sensitive because {job.sensitive_because}"
+
+
+def _kept_but_named(job: Job, rows: list[Case], target: Target) -> list[str]:
+    names = Names(target.concepts, job.concepts.synonyms)
+    kept = (row for row in rows if row.concept not in target.concepts)
+    return [str(row.number) for row in kept if any(names.find(words(f"{row.concept}. {row.prompt}")))]
 
 
 def _columns(file: PromptFile, about: str | None) -> Iterator[str]:
