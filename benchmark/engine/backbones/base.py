@@ -171,6 +171,10 @@ class Backbone:
         """The parts of a `Conditioning`."""
         raise self.lacking("network")
 
+    def _decode(self, latents: Tensor) -> Tensor:
+        """As `decode`, of latents as the VAE takes them."""
+        raise self.lacking("network")
+
     def _predict(self, latents: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         """As `predict_embedded`, in one pass and in float32."""
         raise self.lacking("network")
@@ -197,6 +201,11 @@ class Backbone:
     @property
     def _a_weight(self) -> Tensor:
         return next(self.network.parameters())
+
+    def _compiles(self, latents: Tensor) -> bool:
+        """Compiling another shape would cost more than its one batch saves."""
+        usual = (len(latents), *latents.shape[2:]) == (self.compiled_batch, *self.latent_shape[1:])
+        return usual and not torch.is_grad_enabled()
 
     def require(self, needs: Collection[Need]) -> None:
         for need in needs:

@@ -5,6 +5,7 @@ The network is a transformer in which the image's patches and the text's tokens 
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, get_args
 
 from diffusers import FlowMatchEulerDiscreteScheduler
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from eraselab.engine.backbones.base import Role
 from eraselab.engine.backbones.large import Large
+from eraselab.engine.compiling import compiling
 from eraselab.engine.load import Pipeline
 from eraselab.engine.schedulers import FlowEuler, Scheduler, make_scheduler, on_straight_path
 from eraselab.errors import unknown
@@ -84,6 +86,15 @@ class Flow(Large):
         a_map = tokens * config.num_attention_heads * config.attention_head_dim * self.dtype.itemsize
         in_a_block = 60
         return int(a_map * (blocks + 2 * in_a_block if self._recomputes else blocks * in_a_block))
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        return self.pipe.vae.decode(latents).sample
+
+    def _running(self, latents: Tensor) -> AbstractContextManager[None]:
+        """How the blocks run in one pass."""
+        if not self._compiles(latents):
+            return self._recomputing()
+        return compiling([*self.network.transformer_blocks, *getattr(self.network, "single_transformer_blocks", ())])
 
     def _euler(self, steps: int | None, sides: Sequence[int], **changes: Any) -> Scheduler:
         scheduler: Scheduler = FlowEuler.from_config(self.pipe.scheduler.config, **changes)

@@ -61,7 +61,7 @@ class Flux(Flow):
         copies = len(tokens) // len(latents)
         places = torch.cartesian_prod(*(torch.arange(side, device=self.device) for side in (1, *sides)))
         guidance = torch.full([len(tokens)], self._guidance, dtype=torch.float32, device=self.device)
-        with self._recomputing():
+        with self._running(latents):
             prediction: Tensor = self.network(
                 hidden_states=torch.cat([self._packed(latents).to(self.dtype)] * copies),
                 timestep=t.to(self.dtype).expand(len(latents)).repeat(copies) / 1000,

@@ -31,7 +31,7 @@ class Large(Backbone):
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         with self._vae() as vae:
-            return vae.decode((latents / self._scale + self._shift).to(vae.dtype)).sample
+            return self._decode((latents / self._scale + self._shift).to(vae.dtype))
 
     @property
     def _scale(self) -> float:

@@ -44,7 +44,7 @@ class StableDiffusion3(Flow):
 
     def _predict(self, latents: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         copies = len(conditioning.tokens) // len(latents)
-        with self._recomputing():
+        with self._running(latents):
             prediction: Tensor = self.network(
                 hidden_states=torch.cat([latents.to(self.dtype)] * copies),
                 timestep=t.float().expand(len(latents)).repeat(copies),

@@ -91,8 +91,7 @@ class StableDiffusion(Backbone):
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
         vae = self.pipe.vae
-        latents = (latents / vae.config.scaling_factor).to(vae.dtype)
-        return self._fast.decode(vae, latents, self._compiled_shape) if self._fast else vae.decode(latents).sample
+        return self._decode((latents / vae.config.scaling_factor).to(vae.dtype))
 
     def gradient_bytes(self, size: int) -> int:
         feature_maps = 400  # at the latents' size
@@ -113,6 +112,10 @@ class StableDiffusion(Backbone):
     def _own_latent_side(self) -> int:
         return int(self.network.config.sample_size)
 
+    def _decode(self, latents: Tensor) -> Tensor:
+        vae = self.pipe.vae
+        return self._fast.decode(vae, latents, self._compiles) if self._fast else vae.decode(latents).sample
+
     def _encode_text(self, texts: list[str]) -> list[Tensor]:
         options: dict[str, Any] = {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
         return [part for part in self.pipe.encode_prompt(texts, device=self.device, **options) if part is not None]
@@ -121,11 +124,15 @@ class StableDiffusion(Backbone):
         if latents.shape[1] < self.network.config.in_channels:
             latents = torch.cat([latents, self._all_masked(latents)], 1)
         latents, (tokens, pooled) = latents.to(self.dtype), conditioning
+        added = self._added_conditions(latents, pooled)
         if self._fast and self._fast.honours_hooks():
-            return self._fast.predict(latents, t, tokens, self._compiled_shape).float()
+            if self._compiles(latents):
+                return self._fast.predict_compiled(latents, t, tokens, added).float()
+            if not added:  # with them no layer is shared among texts, and only diffusers' code can recompute blocks
+                return self._fast.predict(latents, t, tokens).float()
         copies = len(tokens) // len(latents)
         # As the pipeline calls it, which is what a method's hooks expect.
-        options = {"encoder_hidden_states": tokens, "added_cond_kwargs": self._added_conditions(latents, pooled)}
+        options = {"encoder_hidden_states": tokens, "added_cond_kwargs": added}
         t = t.expand(len(latents)).repeat(copies)
         prediction: Tensor = self.network(torch.cat([latents] * copies), t, **options, return_dict=False)[0]
         return prediction.float()
@@ -145,7 +152,3 @@ class StableDiffusion(Backbone):
         if not (self.is_stock and FastPath.fits(self.network)):
             return None
         return FastPath(self.network, [*self.layers("self").values(), *self.layers("cross").values()])
-
-    @property
-    def _compiled_shape(self) -> tuple[int, ...]:
-        return self.compiled_batch, *self.latent_shape[1:]

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x networks, computed with less work than diffusers' general code does.
+"""Stable Diffusion 1.x, 2.x and XL networks, computed with less work than diffusers' general code does.
 
 The modules and weights are diffusers' own; only the order of the arithmetic differs:
 - layers before the first cross-attention run once for all the texts that share a latent;
@@ -6,7 +6,7 @@ The modules and weights are diffusers' own; only the order of the arithmetic dif
 - each block is a function of its module, so one compiled block serves every method's weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -19,7 +19,7 @@ from eraselab.engine.fast_unet.kernels import Module, attend, geglu, group_norm,
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PLAIN_UNET = {
-    "act_fn": "silu", "addition_embed_type": None, "attention_type": "default", "center_input_sample": False,
+    "act_fn": "silu", "attention_type": "default", "center_input_sample": False,
     "class_embed_type": None, "cross_attention_norm": None, "dual_cross_attention": False, "encoder_hid_dim": None,
     "mid_block_scale_factor": 1, "mid_block_type": "UNetMidBlock2DCrossAttn", "num_class_embeds": None,
     "only_cross_attention": False, "resnet_time_scale_shift": "default", "time_embedding_act_fn": None,
@@ -32,71 +32,74 @@ def is_plain(unet: Module) -> bool:
     """Whether `predict` computes what this UNet's own forward does."""
     config = unet.config
     blocks = {*config.down_block_types, *config.up_block_types}
-    return blocks <= PLAIN_BLOCKS and all(config[key] == value for key, value in PLAIN_UNET.items())
+    known = blocks <= PLAIN_BLOCKS and config.addition_embed_type in (None, "text_time")
+    return known and all(config[key] == value for key, value in PLAIN_UNET.items())
 
 
 def eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def predict(unet: Module, latents: Tensor, t: Tensor, context: Tensor, compiled: Compiler = eager) -> Tensor:
-    """`context` holds one or more texts for every latent: all the first texts, then all the second ones."""
-    time = F.silu(unet.time_embedding(unet.time_proj(t).to(latents.dtype)))
+def predict(
+    unet: Module,
+    latents: Tensor,
+    t: Tensor,
+    context: Tensor,
+    compiled: Compiler = eager,
+    added: dict[str, Tensor] | None = None,
+) -> Tensor:
+    """`context` holds one or more texts for every latent: all the first texts, then all the second ones.
 
-    def run(function: Callable[..., Any], block: Module, *inputs: Any) -> Any:
-        # Compiled code would skip an attack's hooks.
-        watched = compiled is not eager and any(module._forward_hooks for module in block.modules())
-        return (function if watched else compiled(function))(block, time, context, *inputs)
+    `added` is what SDXL adds to the timestep for each text.
+    """
+    time = unet.time_embedding(unet.time_proj(t).to(latents.dtype))
+    if added:
+        time = _repeated(time, len(context)) + unet.get_aug_embed(time, context, added)
+        latents = _repeated(latents, len(context))
+    time, resnet = F.silu(time), compiled(_resnet)
 
-    skips = [unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
+    def attended(transformer: Module, h: Tensor) -> Tensor:
+        return h if transformer is None else compiled(_transformer)(transformer, h, context)
+
+    skips = [h := unet.conv_in(latents.contiguous(memory_format=torch.channels_last))]
     for block in unet.down_blocks:
-        skips += run(_down, block, skips[-1])
-    h = run(_middle, unet.mid_block, skips[-1])
+        for layer, transformer in _layers(block):
+            skips.append(h := attended(transformer, resnet(layer, h, time)))
+        if block.downsamplers:
+            skips.append(h := block.downsamplers[0](h))
+    for layer, transformer in _layers(unet.mid_block):
+        h = attended(transformer, resnet(layer, h, time))
     for block in unet.up_blocks:
-        own = [skips.pop() for _ in block.resnets]
-        h = run(_up, block, h, own, tuple(skips[-1].shape[2:]) if skips else None)
-    return compiled(_finish)(unet, h)
+        for layer, transformer in _layers(block):
+            h = attended(transformer, resnet(layer, h, time, skips.pop()))
+        if block.upsamplers:
+            h = compiled(upsample)(block.upsamplers[0].conv, h, tuple(skips[-1].shape[2:]))
+    return unet.conv_out(compiled(_activated)(unet.conv_norm_out, h))
 
 
 def decode(vae: Module, latents: Tensor, compiled: Compiler = eager) -> Tensor:
-    latents = vae.post_quant_conv(latents) if vae.post_quant_conv else latents
-    h = vae.decoder.mid_block(vae.decoder.conv_in(latents))
-    return compiled(_enlarge)(vae.decoder, h.contiguous(memory_format=torch.channels_last))
-
-
-def _down(block: Module, time: Tensor, context: Tensor, h: Tensor) -> list[Tensor]:
-    outputs = []
-    for resnet, transformer in zip_longest(block.resnets, getattr(block, "attentions", ())):
-        h = _transformer(transformer, _resnet(resnet, h, time), context)
-        outputs.append(h)
-    return [*outputs, block.downsamplers[0](h)] if block.downsamplers else outputs
-
-
-def _middle(block: Module, time: Tensor, context: Tensor, h: Tensor) -> Tensor:
-    h = _transformer(block.attentions[0], _resnet(block.resnets[0], h, time), context)
-    return _resnet(block.resnets[1], h, time)
-
-
-def _up(block: Module, time: Tensor, context: Tensor, h: Tensor, skips: list[Tensor], size: tuple[int, int]) -> Tensor:
-    for resnet, transformer, skip in zip_longest(block.resnets, getattr(block, "attentions", ()), skips):
-        h = _transformer(transformer, _resnet(resnet, torch.cat([h, _repeated(skip, len(h))], 1), time), context)
-    return upsample(block.upsamplers[0].conv, h, size) if block.upsamplers else h
-
-
-def _enlarge(decoder: Module, h: Tensor) -> Tensor:
+    decoder, latents = vae.decoder, vae.post_quant_conv(latents) if vae.post_quant_conv else latents
+    h = decoder.mid_block(decoder.conv_in(latents)).contiguous(memory_format=torch.channels_last)
     for block in decoder.up_blocks:
-        for resnet in block.resnets:
-            h = _resnet(resnet, h)
+        for layer in block.resnets:
+            h = compiled(_resnet)(layer, h)
         if block.upsamplers:
-            h = upsample(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
-    return _finish(decoder, h)
+            h = compiled(upsample)(block.upsamplers[0].conv, h, (2 * h.shape[2], 2 * h.shape[3]))
+    return decoder.conv_out(compiled(_activated)(decoder.conv_norm_out, h))
+
+
+def _layers(block: Module) -> Iterator[tuple[Module, Module]]:
+    """Each resnet, with the transformer that follows it or None."""
+    return zip_longest(block.resnets, getattr(block, "attentions", ()))
 
 
 def _repeated(x: Tensor, rows: int) -> Tensor:
     return x if len(x) == rows else torch.cat([x] * (rows // len(x)))
 
 
-def _resnet(block: Module, x: Tensor, time: Tensor | None = None) -> Tensor:
+def _resnet(block: Module, x: Tensor, time: Tensor | None = None, skip: Tensor | None = None) -> Tensor:
+    if skip is not None:
+        x = torch.cat([x, _repeated(skip, len(x))], 1)
     h: Tensor = block.conv1(_activated(block.norm1, x))
     if time is not None:
         shift = block.time_emb_proj(time)
@@ -118,8 +121,6 @@ def _attention(attention: Module, x: Tensor, context: Tensor) -> Tensor:
 
 
 def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
-    if module is None:
-        return h
     x = linear(module.proj_in, group_norm(module.norm, h).permute(0, 2, 3, 1).flatten(1, 2))
     for layer in module.transformer_blocks:
         normed = layer.norm1(x)
@@ -132,7 +133,3 @@ def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
 
 def _activated(norm: Module, h: Tensor) -> Tensor:
     return F.silu(group_norm(norm, h), inplace=True)
-
-
-def _finish(network: Module, h: Tensor) -> Tensor:
-    return network.conv_out(_activated(network.conv_norm_out, h))

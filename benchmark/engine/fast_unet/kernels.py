@@ -26,6 +26,10 @@ def linear(layer: Module, x: Tensor) -> Tensor:
 
 def geglu(layer: Module, x: Tensor) -> Tensor:
     """One half of a linear layer's output, times the GELU of the other."""
+    if x.is_cuda and torch.compiler.is_compiling() and x.dtype != torch.float32 and x.shape[-1] % 64 == 0:
+        from eraselab.engine.fast_unet.fused_geglu import fused_geglu  # Triton comes only with torch's GPU builds
+
+        return fused_geglu(x, layer.proj.weight, layer.proj.bias)
     if not _suits_onednn(x, weight := layer.proj.weight):
         return layer(x)
     (value_weight, gate_weight), (value_bias, gate_bias) = weight.chunk(2), layer.proj.bias.chunk(2)

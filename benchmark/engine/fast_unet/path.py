@@ -1,28 +1,20 @@
 """Decides how each pass runs: compiled, on two threads, or, when hooks demand it, not by this package at all."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from eraselab.engine.compiling import compiled
 from eraselab.engine.fast_unet import forward
 from eraselab.engine.fast_unet.cores import side_by_side
 from eraselab.engine.fast_unet.kernels import Module
 
 HALVES_FROM = 16  # latents; with fewer, two threads would spend their time in Python
-ATTENTION_KERNELS = [
-    SDPBackend.CUDNN_ATTENTION,
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 class FastPath:
-    """One UNet's way through `forward`. A `compiled_shape` is the batch size, height and width that run compiled."""
+    """One UNet's way through `forward`."""
 
     fits = staticmethod(forward.is_plain)
 
@@ -41,12 +33,14 @@ class FastPath:
             or any(type(layer.processor) is not kind for layer, kind in self._processors.items())
         )
 
-    def predict(self, latents: Tensor, t: Tensor, context: Tensor, compiled_shape: tuple[int, ...]) -> Tensor:
-        compiler = _compiler_for(latents, compiled_shape)
+    def predict_compiled(self, latents: Tensor, t: Tensor, context: Tensor, added: dict[str, Tensor] | None) -> Tensor:
+        return forward.predict(self._unet, latents, t, context, compiled, added)
+
+    def predict(self, latents: Tensor, t: Tensor, context: Tensor) -> Tensor:
         large = latents.is_cpu and len(latents) >= HALVES_FROM and not torch.is_grad_enabled()
-        # Hooks expect to see the whole batch at once, and compiled code is made for it.
-        if not large or compiler is not forward.eager or any(module._forward_hooks for module in self._modules):
-            return forward.predict(self._unet, latents, t, context, compiler)
+        # Hooks expect to see the whole batch at once.
+        if not large or any(module._forward_hooks for module in self._modules):
+            return forward.predict(self._unet, latents, t, context)
 
         def half(rows: slice) -> Tensor:
             texts = context.unflatten(0, (-1, len(latents)))[:, rows]
@@ -56,29 +50,10 @@ class FastPath:
         middle = len(latents) // 2
         return torch.cat(side_by_side(half, [slice(middle), slice(middle, None)]), 1).flatten(0, 1)
 
-    def decode(self, vae: Module, latents: Tensor, compiled_shape: tuple[int, ...]) -> Tensor:
-        return by_fours(lambda part: forward.decode(vae, part, _compiler_for(part, compiled_shape)), latents)
+    def decode(self, vae: Module, latents: Tensor, compiles: Callable[[Tensor], bool]) -> Tensor:
+        return by_fours(lambda part: forward.decode(vae, part, compiled if compiles(part) else forward.eager), latents)
 
 
 def by_fours(network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
     """More images than that overflow a CPU's caches with their full-size features."""
     return torch.cat(side_by_side(network, batch.split(4))) if batch.is_cpu else network(batch)
-
-
-def _compiler_for(latents: Tensor, compiled_shape: tuple[int, ...]) -> forward.Compiler:
-    """Compiling another shape would cost more than its one batch saves."""
-    usual = (len(latents), *latents.shape[2:]) == compiled_shape and not torch.is_grad_enabled()
-    return compiled if usual else forward.eager
-
-
-@cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    fast = torch.compile(function, dynamic=False)
-
-    def run(*inputs: Any) -> Any:
-        # Each block has shapes of its own. Without a C++ compiler, the function runs as before.
-        settings = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=True)
-        with settings, sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
-            return fast(*inputs)
-
-    return run
