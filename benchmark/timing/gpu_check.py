@@ -85,9 +85,12 @@ def findings(parts: Sequence[Part], folder: Path, card: float, main_memory: floa
 
 
 def _send_rows(part: Part, folder: Path, pipe: Connection) -> None:
-    if not part.alone:
-        hold_to(part.card)
-    for row in attempt(part.name, part.rows(folder)):
+    def rows() -> Iterator[Row]:
+        if not part.alone:
+            hold_to(part.card)
+        yield from part.rows(folder)
+
+    for row in attempt(part.name, rows()):
         pipe.send(row)
     pipe.send(Row(part.name, "main memory GB", round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 1)))
 

@@ -26,7 +26,7 @@ def linear(layer: Module, x: Tensor) -> Tensor:
 
 def geglu(layer: Module, x: Tensor) -> Tensor:
     """One half of a linear layer's output, times the GELU of the other."""
-    if x.is_cuda and torch.compiler.is_compiling() and x.dtype != torch.float32 and x.shape[-1] % 64 == 0:
+    if _suits_triton(x):
         from eraselab.engine.fast_unet.fused_geglu import fused_geglu  # Triton comes only with torch's GPU builds
 
         return fused_geglu(x, layer.proj.weight, layer.proj.bias)
@@ -66,6 +66,12 @@ def upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
     kernel = F.pad(conv.weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
     kernel = kernel.contiguous(memory_format=torch.channels_last)
     return F.conv_transpose2d(h, F.avg_pool2d(kernel, 2, stride=1, divisor_override=1), conv.bias, stride=2, padding=1)
+
+
+def _suits_triton(x: Tensor) -> bool:
+    """Whether `fused_geglu` can take this input. Older cards have too little shared memory for its tiles."""
+    in_half = x.is_cuda and torch.compiler.is_compiling() and x.dtype != torch.float32
+    return in_half and x.shape[-1] % 64 == 0 and torch.cuda.get_device_properties(x.device).major >= 8
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
