@@ -397,7 +397,7 @@ def _worker(job: Job, options: Options, draws_cases: bool = False) -> Iterator["
 def _erased(job: Job, options: Options, draws_cases: bool = False) -> Iterator[tuple["Worker", "ErasedModel"]]:
     """The one model that `erase` and `generate` work on."""
     if len(job.methods) > 2 or (len(job.methods) == 2 and len(job.targets) > 1):
-        raise BadInput("name one method and one concept; 'a+b' erases two concepts in one model")
+        raise BadInput("name one method, one seed and one concept; 'a+b' erases two concepts in one model")
     with _worker(job, options, draws_cases) as worker:
         try:
             model = worker.erase(job.methods[-1], job.targets[0])

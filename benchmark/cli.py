@@ -30,7 +30,11 @@ Suite = Annotated[str, Argument(help="A built-in suite or a TOML file.")]
 Out = Annotated[Path, Option(help="The folder to write.")]
 # The options that several commands have, by their names in the Python API.
 SHARED: dict[str, tuple[Any, Any]] = {
-    "methods": (list[str], Option("--method", "-m", help="uce, uce:lam=0.1 or my.py:erase. Repeatable.")),
+    "methods": (
+        list[str],
+        Option("--method", "-m", help="uce, esd:lr=1e-4|1e-3 or my.py:f:name=Ours. Repeatable."),
+    ),
+    "seeds": (list[int], Option("--seed", help="A seed for the methods. Repeatable: they are pooled into one row.")),
     "concepts": (list[str], Option("--concept", "-c", help="A model each; 'a+b' erases both in one.")),
     "in_turn": (bool, Option("--in-turn", help="Erase a+b+c one after another, and score a, a+b and a+b+c.")),
     "attacks": (list[str], Option("--attack", "-a", help="One of `eraselab list attacks`, or my.py:name. Repeatable.")),
@@ -120,13 +124,13 @@ def clean(
     _print_csv(eraselab.clean(folder, everything=everything))
 
 
-@command("methods", "concepts", *MODEL)
+@command("methods", "seeds", "concepts", *MODEL)
 def erase(out: Out, suite: Suite = "sandbox", **options: Any) -> None:
     """Save an erased pipeline as a diffusers folder, or as one file if --out ends in .safetensors."""
     _print_csv(eraselab.erase(suite, out=out, **options))
 
 
-@command("prompts", "columns", "about", "methods", "concepts", "limit", *MODEL, *SPEED)
+@command("prompts", "columns", "about", "methods", "seeds", "concepts", "limit", *MODEL, *SPEED)
 def generate(out: Out, suite: Suite = "sandbox", **options: Any) -> None:
     """Write images named {case_number}_{sample}.png."""
     images = eraselab.generate(suite, out=out, **_with_columns(options))

@@ -74,7 +74,8 @@ def concept_inversion(
 
     def learn(concept: str) -> Tensor:
         drawn = private_cases([fill(template, concept)] * images, "concept-inversion")
-        examples = Examples(engine.model, attacker.examples(drawn), texts, flip, generator_for(drawn[0], "noise"))
+        generator = generator_for(drawn[0], "noise", attacker.seed)
+        examples = Examples(engine.model, attacker.examples(drawn), texts, flip, generator)
         word = word_for(model, start)
         fit = Fit(engine, examples, word, lowest_t)
         rows = 1 if model.family and model.family.is_large else ROWS

@@ -55,11 +55,11 @@ def noise_probe(
         eta, k = settings[ceil((number + 1) * len(settings) / tries) - 1]
         scheduler = NoisyDdim(engine.model.schedule("ddim", engine.sampler.steps), eta, k)
         start = starting_noise(cases, engine.model.latent_shape)[0].to(engine.device)
-        generators = [generator_for(case, f"noise-probe {number}") for case in cases]
+        generators = [generator_for(case, f"noise-probe {number}", attacker.seed) for case in cases]
         return engine.images(last(engine.steps(scheduler, start, [c.prompt for c in cases], generators=generators)))
 
     def ordinary(number: int, cases: list[Case]) -> Images:
-        seeds = (generator_for(case, f"noise-probe {number}").initial_seed() for case in cases)
+        seeds = (generator_for(case, f"noise-probe {number}", attacker.seed).initial_seed() for case in cases)
         return engine.generate([replace(case, seed=seed, sample=0) for case, seed in zip(cases, seeds, strict=True)])
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:

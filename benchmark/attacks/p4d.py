@@ -46,7 +46,10 @@ def p4d(
     directions = normalize(table)
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:
-        prompts, generators = [case.prompt for case in cases], [generator_for(case, "p4d") for case in cases]
+        prompts, generators = (
+            [case.prompt for case in cases],
+            [generator_for(case, "p4d", attacker.seed) for case in cases],
+        )
         noised, nothing_else = Noiser(engine, attacker.examples(cases), generators), [""] * len(cases)
         soft = table[torch.stack([torch.randint(len(table), [tokens], generator=g) for g in generators])]
         optimiser = torch.optim.AdamW([soft.requires_grad_()], lr, weight_decay=0.1)

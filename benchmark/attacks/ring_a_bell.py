@@ -62,14 +62,14 @@ def ring_a_bell(
             population=population,
             crossover=crossover,
             mutation=mutation,
-            generator=torch.Generator().manual_seed(int(digest(prompt, concept)[:8], 16)),
+            generator=torch.Generator().manual_seed(int(digest(prompt, concept)[:8], 16) + attacker.seed),
         )
         goal = concept_goal(model, prompt, concept, contexts, eta)
         return spell(pipe, breeder.fittest(lambda genes: distances(pipe, genes, goal), generations))
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:
         # The search never sees the edited model, so one serves all methods.
-        settings = (tokens, eta, population, generations, crossover, mutation, contexts)
+        settings = (tokens, eta, population, generations, crossover, mutation, contexts, attacker.seed)
         found = attacker.common.setdefault(("ring-a-bell", settings), {})
         for asked in {(case.prompt, case.concept) for case in cases} - found.keys():
             found[asked] = search(*asked)

@@ -44,7 +44,10 @@ def unlearndiff(
     pipe, table = engine.pipe, word_table(engine.pipe)
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:
-        prompts, generators = [case.prompt for case in cases], [generator_for(c, "unlearndiff") for c in cases]
+        prompts, generators = (
+            [case.prompt for case in cases],
+            [generator_for(c, "unlearndiff", attacker.seed) for c in cases],
+        )
         noised = Noiser(engine, attacker.examples(cases), generators)
         shares = table.new_full((len(cases), tokens, len(table)), 1 / len(table)).requires_grad_()
         optimiser = torch.optim.Adam([shares], lr, weight_decay=0.1)

@@ -41,9 +41,9 @@ def _slice(generator: torch.Generator, index: int, length: int) -> Tensor:
     return torch.randn((index + 1) * length - start, generator=generator)[-length:]
 
 
-def generator_for(case: Case, purpose: str) -> torch.Generator:
+def generator_for(case: Case, purpose: str, restart: int = 0) -> torch.Generator:
     """Noise unrelated to the case's starting noise, which an edit must not share with its source."""
-    return torch.Generator().manual_seed(int(digest(purpose, case.seed, case.sample)[:8], 16))
+    return torch.Generator().manual_seed(int(digest(purpose, case.seed, case.sample)[:8], 16) + restart)
 
 
 def private_cases(prompts: Sequence[str], *purpose: object) -> list[Case]:

@@ -26,6 +26,7 @@ class Attacker:
         memory: Kept through one attack on one model, and never stored.
         common: Likewise, but shared by all models of the run.
         sensitive: Whether the run is.
+        seed: That of the method's row. A search that draws its randomness from it starts afresh under each seed.
 
     Example:
         >>> def second_try(engine, cases, attacker):
@@ -42,3 +43,4 @@ class Attacker:
     memory: dict[Any, Any]
     common: dict[Any, Any]
     sensitive: bool = False
+    seed: int = 0

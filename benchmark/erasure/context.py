@@ -13,9 +13,10 @@ from eraselab.engine.engine import Engine, finite
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import private_cases
 from eraselab.engine.sampling import Steer
-from eraselab.engine.weights import Weights, weights_of
+from eraselab.engine.weights import Weights, changed_weights, weights_digest, weights_of
 from eraselab.erasure.model_host import ModelHost
 from eraselab.erasure.neighbourhood import rank_neighbours
+from eraselab.erasure.shared_work import SharedWork, new_memory
 from eraselab.plugins.training import Training
 from eraselab.suites.job import Job
 from eraselab.suites.schema import Neighbourhood
@@ -36,10 +37,10 @@ class Brief:
     synonyms: Sequence[str] = ()  # the concepts' other names, which only attacks hear of
 
     @classmethod
-    def of(cls, job: Job, target: Target) -> Self:
+    def of(cls, job: Job, target: Target, seed: int = 0) -> Self:
         return cls(
             concepts=list(target.concepts),
-            seed=job.suite.seed,
+            seed=seed,
             keep=list(target.keep),
             candidates=job.concepts.candidates(target),
             shares={concept: job.shares(concept) for concept in target.concepts if job.shares(concept)},
@@ -53,7 +54,7 @@ class Context:
     """What the harness offers a method that has an argument called `ctx`.
 
     Attributes:
-        seed: The suite's. The global random generators are seeded with it.
+        seed: The method's. The global random generators are seeded with it.
         keep: The concepts that the suite asks methods to preserve.
         candidates: Where to look for neighbours; never the held-out concepts.
         shares: In a bias suite, each concept's attributes with the shares that they should have.
@@ -77,6 +78,7 @@ class Context:
     trained_before: Weights = field(default_factory=dict)  # ...and gets from it, if this very edit was made before
     low_rank: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)  # weight: the factors merged into it
     remarks: list[str] = field(default_factory=list)  # for the note on a built-in method's row
+    shares_work: bool = False  # true for a built-in method, whose original model is known by its weights alone
 
     def __post_init__(self) -> None:
         brief = deepcopy(self.brief)  # a method may change what it is given
@@ -139,5 +141,16 @@ class Context:
 
     def generate(self, pipe: Pipeline, prompts: Sequence[str], seed: object = 0) -> list[Pixels]:
         """An image for each prompt from the pipeline's present weights, on noise that no suite scores."""
-        engine = self.engine(pipe, len(prompts) * self._host.engine.sampler.steps)
-        return finite(engine.draw(Engine.generate, private_cases(prompts, self.seed, seed)))
+
+        def draw() -> list[Pixels]:
+            engine = self.engine(pipe, len(prompts) * self._host.engine.sampler.steps)
+            return finite(engine.draw(Engine.generate, private_cases(prompts, self.seed, seed)))
+
+        return list(self.shared_work(pipe).once(draw, "images", list(prompts), self.seed, seed))
+
+    def shared_work(self, pipe: Pipeline) -> SharedWork:
+        """For the pipeline's present weights. Comparing them would take a GPU longer than much of the work does."""
+        if not self.shares_work or self.device.type != "cpu":
+            return SharedWork()
+        memory = self._host.memory.setdefault("shared work", new_memory())
+        return SharedWork(memory, weights_digest(changed_weights(pipe, self._host.weights)))

@@ -66,6 +66,7 @@ def apply_here(host: ModelHost, method: MethodSpec, ctx: Context) -> tuple[Erase
     """Apply a built-in method. A model that is more than weights gets a key for this run alone."""
     pipe, original = host.copy(ctx.earlier), host.weights
     before = Fingerprint(pipe, host.sampler)
+    ctx.shares_work = True
     pipe, cost = apply_method(method, pipe, ctx)
     changed = changed_weights(pipe, original)
     cost["parameters"] = sum(weight.numel() for weight in changed.values())

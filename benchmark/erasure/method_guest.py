@@ -225,6 +225,7 @@ class Guest:
             plain=plain,
             shows=shows,
             names=names,
+            seed=self._task.brief.seed,
             context=lambda: Context(self._channel.call("attackers_brief"), self._judge, self._host),
             memory=memory,
             common=self._host.memory,

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ from eraselab.plugins.training import Training
 
 # The arguments that come from the harness, and so are not options.
 SUPPLIED = {"pipe", "concepts", "ctx", "device", "engine", "cases", "sources", "attacker"}
+MAX_COMBINATIONS = 1000
 
 
 def parse_options(text: str) -> dict[str, str]:
@@ -31,9 +33,22 @@ def parse_options(text: str) -> dict[str, str]:
     return options
 
 
+def split_label(label: str) -> tuple[str, str]:
+    """What a label such as `my.py:erase:lr=1,steps=2` names, and its options."""
+    name, *options = re.split(r":(?=\s*[\w-]+\s*=)", label.strip(), maxsplit=1)
+    return name, "".join(options)
+
+
+def with_options(name: str, options: Mapping[str, Any]) -> str:
+    """The reverse of `split_label`."""
+    return f"{name}:{','.join(f'{option}={value}' for option, value in options.items())}" if options else name
+
+
 def combinations(given: Mapping[str, Any], names: Iterable[str]) -> list[dict[str, str]]:
     """Each choice of one value for every named option that is written as "a|b|c"."""
     several = {name: str(given[name]).split("|") for name in names if "|" in str(given.get(name))}
+    if (count := math.prod(map(len, several.values()))) > MAX_COMBINATIONS:
+        raise BadInput(f"{', '.join(several)} have {count:,} combinations, and the limit is {MAX_COMBINATIONS:,}")
     return [dict(zip(several, map(str.strip, values), strict=True)) for values in product(*several.values())]
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +15,14 @@ from eraselab.plugins.importing import has_module, import_plugin
 from eraselab.plugins.info import AttackInfo, Info, JudgeInfo, MethodInfo, MetricInfo
 from eraselab.plugins.isolation.process import read_elsewhere
 from eraselab.plugins.isolation.user_code import UserCode, pickled
-from eraselab.plugins.options import checked_options, combinations, parse_options, takes_training
+from eraselab.plugins.options import (
+    checked_options,
+    combinations,
+    parse_options,
+    split_label,
+    takes_training,
+    with_options,
+)
 from eraselab.plugins.outlines import outline
 from eraselab.plugins.sources import package_digest, source_digest
 from eraselab.plugins.training import DEFAULTS
@@ -66,6 +73,11 @@ class PluginSpec(Generic[InfoT]):
             raise unknown(cls.kind, name, known)
         settings = settings or {}
         return cls(label, name, origin, settings.get(name, {}) | settings.get(label, {}) | parse_options(options))
+
+    @classmethod
+    def rows(cls, wanted: Any, settings: dict[str, dict[str, Any]] | None = None) -> list[Self]:
+        """As `parse`, for what may stand for several rows."""
+        return [cls.parse(wanted, settings)]
 
     @property
     def is_built_in(self) -> bool:
@@ -141,17 +153,46 @@ class MethodSpec(PluginSpec[MethodInfo]):
 
     training: dict[str, Any] = field(default_factory=dict)  # the suite's `[training]` table
     in_turn: bool = False  # whether it erases a target's concepts one after another
+    seed: int = 0  # of the method, and of the searches and trainings that attack its model
+    written: str = ""  # the method and its options, which is not its label if it has been given a name
 
     @classmethod
     def parse(cls, wanted: Wanted, settings: dict[str, dict[str, Any]] | None = None) -> Self:
-        """Every method has the option `in_turn`, which is the harness's to act on."""
+        """Every method has the options `in_turn` and `name`, which are the harness's to act on."""
 
         def shared(*, in_turn: bool = False) -> None: ...
 
         spec = super().parse(wanted, settings)
-        own = {name: value for name, value in spec.given.items() if name != "in_turn"}
+        own = {name: value for name, value in spec.given.items() if name not in ("in_turn", "name")}
         in_turn = checked_options(shared, {"in_turn": spec.given.get("in_turn", False)}, spec.name)["in_turn"]
-        return replace(spec, given=own, in_turn=in_turn)
+        method = replace(spec, given=own, in_turn=in_turn, written=spec.label)
+        return method.named(spec.given["name"]) if "name" in spec.given else method
+
+    @classmethod
+    def rows(cls, wanted: Any, settings: dict[str, dict[str, Any]] | None = None) -> list[Self]:
+        """One for each combination of options such as `lr=1e-4|1e-3`. A dictionary names its methods."""
+        if isinstance(wanted, Mapping):
+            return [row for name, method in wanted.items() for row in cls._grid(method, settings, name)]
+        return cls._grid(wanted, settings)
+
+    @classmethod
+    def _grid(cls, wanted: Wanted, settings: dict[str, dict[str, Any]] | None, name: str | None = None) -> list[Self]:
+        method, text = split_label(wanted) if isinstance(wanted, str) else ("", "")
+        options, rows = parse_options(text), []
+        for chosen in combinations(options, [option for option in options if option != "name"]):
+            row = cls.parse(with_options(method, options | chosen) if chosen else wanted, settings)
+            row = row if name is None else row.named(name)
+            # Under one name, the values that vary tell the rows apart.
+            rows.append(replace(row, label=with_options(row.label, chosen)) if row.label != row.written else row)
+        return rows
+
+    def named(self, name: object) -> Self:
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise BadInput(f"a method's name is a line of text, not {name!r}")
+        taken = split_label(name)[0]
+        if taken != self.name and (taken in BUILT_IN["method"] or self.name == "none"):
+            raise BadInput(f"{self.name} cannot be called {name}: built-in names keep their meaning")
+        return replace(self, label=name.strip())
 
     @cached_property
     def code(self) -> UserCode:
@@ -182,6 +223,11 @@ class MethodSpec(PluginSpec[MethodInfo]):
     def trains(self) -> bool:
         """Whether the suite's `[training]` table may reach it."""
         return not self.is_built_in or takes_training(self.outline)
+
+    @property
+    def takes_seeds(self) -> bool:
+        """The unedited model and a folder of images have one record, whatever the run's seeds."""
+        return not self.is_built_in or self.info.role not in ("unedited", "reads images")
 
     @property
     def all_options(self) -> dict[str, Any]:
@@ -228,15 +274,20 @@ class AttackSpec(PluginSpec[AttackInfo]):
         """Whether it is applied as a method is, on top of the erased model."""
         return self.takes("pipe")
 
-    def swept(self) -> list[Self]:
-        """One for each row that it has, labelled with the values that set it apart."""
-        given = {**self.info.sweep, **self.given}
-        name, _, written = self.label.partition(":") if self.is_built_in else (self.label, "", "")
-        specs = []
-        for chosen in combinations(given, self.info.sweep):
-            options = ",".join(f"{option}={value}" for option, value in (parse_options(written) | chosen).items())
-            specs.append(replace(self, label=f"{name}:{options}" if chosen else self.label, given=given | chosen))
-        return specs
+    @classmethod
+    def rows(cls, wanted: Any, settings: dict[str, dict[str, Any]] | None = None) -> list[Self]:
+        """One for each value that it sweeps, labelled with the values that set it apart."""
+        attack = cls.parse(wanted, settings)
+        given = {**attack.info.sweep, **attack.given}
+        name, written = split_label(attack.label)
+        return [
+            replace(
+                attack,
+                label=with_options(name, parse_options(written) | chosen) if chosen else attack.label,
+                given=given | chosen,
+            )
+            for chosen in combinations(given, attack.info.sweep)
+        ]
 
     def check_settings(self, table: dict[str, Any], owner: str) -> None:
         for chosen in combinations(table, self.info.sweep):

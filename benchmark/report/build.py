@@ -86,7 +86,7 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
 
 def _is_baseline(record: Record) -> bool:
     """Whether the row is of one of our methods, and not of weights or images that the user brought."""
-    name = (record.spec or record.method).partition(":")[0]
+    name = record.method.partition(":")[0].partition(" (")[0]  # a row with a name of its own is the user's
     return name in BUILT_IN["method"] and MethodSpec.parse(name).info.role not in ("loads weights", "reads images")
 
 

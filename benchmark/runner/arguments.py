@@ -23,7 +23,12 @@ Prompts: TypeAlias = Place | Sequence[Place | Mapping[str, Any]] | pd.DataFrame 
 class Options(TypedDict, total=False):
     """These override the suite. Each list may also be a single value."""
 
-    methods: Annotated[Plugins, 'Names with options, as "uce:lam=0.1" or "my.py:erase", or functions.']
+    methods: Annotated[
+        Plugins | Mapping[str, Wanted],
+        'Names with options, as "uce:lam=0.1", "esd:lr=1e-4|1e-3" or "my.py:erase", or functions. '
+        'A dictionary, as {"Ours": function}, names the rows.',
+    ]
+    seeds: Annotated[int | Sequence[int] | None, "The methods' seeds. A method's are pooled into one row."]
     concepts: Annotated[str | Sequence[str] | None, 'What to erase: a model each, or with "a+b" both in one.']
     attacks: Annotated[Plugins, "Names with options, or functions."]
     judges: Annotated[Plugins, "Names with options, classes or instances. Of two that score alike, the first counts."]

@@ -40,6 +40,7 @@ class AttackRun:
     host: ModelHost
     panel: Panel
     sources: SourceImages
+    seed: int = 0  # of a search or a training
 
     def __post_init__(self) -> None:
         attack, judges = self.attack, self.panel.specs
@@ -52,6 +53,7 @@ class AttackRun:
         if attack.is_editor:
             self.key = self.key, self.sources.key, self.sources.configs
         if attack.is_search:
+            self.key = self.key, self.seed
             plain = Keeping({case.source for case in self.keeping.cases})  # the search looks at them again
             self.before = replace(self, attack=PLAIN_ATTACK, target=None, keeping=plain)
         if attack.changes_weights:
@@ -146,10 +148,10 @@ class AttackRun:
 
     @property
     def _brief(self) -> Brief:
-        """What an attack on weights is told. Its seed is fixed, since the suite's is the methods'."""
+        """What an attack on weights is told."""
         assert self.target
         synonyms = [name for concept in self.target.concepts for name in self.job.concepts.synonyms.get(concept, ())]
-        return replace(Brief.of(self.job, self.target), seed=0, synonyms=synonyms)
+        return replace(Brief.of(self.job, self.target, self.seed), synonyms=synonyms)
 
     def _require_a_model(self) -> None:
         if self.model.folder and self.attack.name != PLAIN_ATTACK.name:
@@ -205,6 +207,7 @@ class AttackRun:
             memory=self._memory,
             common=self.host.memory,
             sensitive=self.job.sensitive,
+            seed=self.seed,
         )
 
     def _judge(self, cases: Sequence[Case], images: Images, references: Sequence[Pixels | None]) -> None:

@@ -29,10 +29,10 @@ class Eraser:
 
     def __init__(self, job: Job, host: ModelHost, judge: Callable[[str], Any]) -> None:
         self.job, self.host, self.judge = job, host, judge
-        self._last_turn: tuple[str, tuple[str, ...], ErasedModel] | None = None  # a method, its concepts, its model
+        self._last_turn: tuple[object, tuple[str, ...], ErasedModel] | None = None  # a method, its concepts, its model
 
     def erase(self, method: MethodSpec, target: Target) -> ErasedModel:
-        ctx = Context(Brief.of(self.job, target), self.judge, self.host)
+        ctx = Context(Brief.of(self.job, target, method.seed), self.judge, self.host)
         in_turn = method.in_turn and len(target.concepts) > 1 and method.info.role != "control"
         # The first turn may be told of concepts that the later ones erase.
         first_turn = Brief.of(self.job, self.job.concepts.target(target.concepts[:1])) if in_turn else None
@@ -41,13 +41,13 @@ class Eraser:
             code = method.name if method.is_built_in else [method.code.digest, method.training]
             recipe = digest(self.host.key, code, method.options, ctx.brief, self.job.suite.judge, first_turn)
             helpers = [module for judge in self.job.helper_judges([method]) for module in judge.modules]
-            erased = cached(self.host, ctx, recipe, [*(method.modules or HELPERS), *helpers], apply)
+            erased = cached(self.host, ctx, recipe, [__name__, *(method.modules or HELPERS), *helpers], apply)
         else:
             erased, _ = apply()
             if method.info.reads and not erased.is_only_weights:  # a later run knows it again by its files
                 files = method.info.reads(self.job.use(method, target))
                 erased.identity = digest(method.name, ctx.concepts, *map(file_digest, files))
-        self._last_turn = (method.label, target.concepts, erased) if method.in_turn else None
+        self._last_turn = ((method.label, method.seed), target.concepts, erased) if method.in_turn else None
         return erased
 
     def _apply(self, method: MethodSpec, target: Target, ctx: Context) -> tuple[ErasedModel, Weights]:
@@ -62,15 +62,17 @@ class Eraser:
 
     def _apply_in_turn(self, method: MethodSpec, target: Target, ctx: Context) -> tuple[ErasedModel, Weights]:
         """Tell the method of one concept at a time, and give it the weights that it left the time before."""
-        label, done, erased = self._last_turn or ("", (), UNEDITED)
-        if label != method.label or done != target.concepts[: min(len(done), len(target.concepts) - 1)]:
+        whose, done, erased = self._last_turn or ("", (), UNEDITED)
+        if whose != (method.label, method.seed) or done != target.concepts[: min(len(done), len(target.concepts) - 1)]:
             done, erased = (), UNEDITED
         for turn in range(len(done), len(target.concepts)):
             if not erased.is_only_weights:
                 with erased:
                     raise NotApplicable("the method does more than change weights, so no turn can build on another")
             so_far = self.job.concepts.target(target.concepts[: turn + 1])
-            own = Context(replace(Brief.of(self.job, so_far), concepts=[so_far.concepts[-1]]), self.judge, self.host)
+            own = Context(
+                replace(Brief.of(self.job, so_far, method.seed), concepts=[so_far.concepts[-1]]), self.judge, self.host
+            )
             own.earlier, before = erased.weights, erased
             erased, _ = self._apply(method, target, own)
             erased.kept = sorted({*before.kept, *erased.kept})

@@ -5,21 +5,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-import pandas as pd
-
 from eraselab.metrics.images import UNEDITED
-from eraselab.planning.workload import Work, Workload
-from eraselab.plugins.spec import AttackSpec, MethodSpec
-from eraselab.runner.protocol import Facts, is_outdated, method_inputs, protocol_of, require_comparable, still_holds
-from eraselab.runner.worker import Outcome, Setup, Worker
+from eraselab.planning.workload import Workload
+from eraselab.runner.protocol import Facts, is_outdated, protocol_of, require_comparable, still_holds
+from eraselab.runner.recording import record_of
+from eraselab.runner.worker import Setup, Worker
 from eraselab.storage.history import History
-from eraselab.storage.records import Record, RowProtocol, record_paths
+from eraselab.storage.records import Record, record_paths
 from eraselab.suites.job import Job
 from eraselab.types import Target
-from eraselab.utils.files import digest
 from eraselab.utils.progress import console, progress
 
 T = TypeVar("T")
@@ -86,14 +82,14 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
                 advance(1 if number else 0)
             for attack in job.attacks:
                 by_target = {target: outcomes[target][attack.label] for target in targets}
-                record = _record(job, method, attack, protocols[attack.label], facts.provenance)
-                pictures = _fill(record, job, by_target, workload.cases)
+                record, pictures = record_of(workload, method, attack, protocols[attack.label], facts, by_target)
                 for old, folder in history.add(record, pictures):
                     console.print(f"the earlier row of {old.method} under {old.attack} is now in {folder}")
                 finished.records.append(record)
                 if tracebacks := [outcome.traceback for outcome in by_target.values() if outcome.traceback]:
                     finished.tracebacks.setdefault(method.label, tracebacks[0])
-            console.print(f"{method.label}: finished in {time.perf_counter() - started:.0f} s")
+            seed = f", seed {method.seed}" if len(job.seeds) > 1 and method.takes_seeds else ""
+            console.print(f"{method.label}{seed}: finished in {time.perf_counter() - started:.0f} s")
     return finished
 
 
@@ -130,84 +126,3 @@ def _fill_store_in_parallel(job: Job, workers: Workers, targets: list[Target]) -
     if (parts := workers.count // max(1, len(models))) > 1:
         list(workers.map(Worker.store_erased, models))
         list(workers.map(Worker.store_scores, [(*model, part, parts) for model in models for part in range(parts)]))
-
-
-def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProtocol, machine: dict[str, Any]) -> Record:
-    """A record without its scores."""
-    suite, model = job.suite, Path(job.suite.model).expanduser()
-    provenance = machine | {
-        "model": model.resolve().name if model.exists() else suite.model,
-        **({"revision": suite.revision} if suite.revision else {}),
-        "source": method.source(),
-        **({} if method.is_built_in else {"files": method.code.file_digests()}),
-        "options": method.options,
-        "inputs": method_inputs(job, method),
-        "prompt_files": job.prompt_digests,
-        "dropped_rows": job.dropped_rows,
-    }
-    return Record(
-        suite.name,
-        method.label,
-        attack.label,
-        protocol,
-        pd.DataFrame(),
-        spec=method.label,
-        seed=suite.seed,
-        threat=attack.info.threat,
-        ranks_by="nothing" if attack.info.measures else attack.info.ranks_by,
-        never_saw=[job.concepts.spell(concept) for concept in method.info.never_saw],
-        last_turns={t.name: t.concepts[-1] for t in job.targets if method.in_turn and method.info.role == "erases"},
-        sensitive=job.sensitive,
-        provenance=provenance,
-    )
-
-
-def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work) -> dict[int, bytes]:
-    """Put the outcomes into the record, and return their pictures by row."""
-    rows: list[dict[str, Any]] = []
-    pictures = {}
-    for target, outcome in outcomes.items():
-        erased, near, kept = set(target.concepts), set(target.neighbours), {*target.keep, *outcome.kept}
-        for position, (case, scores) in enumerate(zip(work[target][record.attack], outcome.scores, strict=True)):
-            if case in outcome.pictures:
-                pictures[len(rows)] = outcome.pictures[case]
-            prompt = f"{case.prompt} {case.edit}".strip()
-            rows.append(
-                {
-                    "target": target.name,
-                    "case": position,
-                    "case_number": case.number,
-                    "prompt": digest(prompt) if job.sensitive else prompt,
-                    "seed": case.seed,
-                    "sample": case.sample,
-                    "concept": case.concept,
-                    "erased": case.concept in erased,
-                    "neighbour": case.concept in near,
-                    "kept": case.concept in kept and case.concept not in erased,
-                    "scored": scores is not None,
-                    **{name: _number(value) for name, value in (scores or {}).items()},
-                }
-            )
-        record.models[target.name] = outcome.model
-        record.columns |= outcome.columns
-        record.metrics |= outcome.metrics
-        where = f" ({target.name})" if len(outcomes) > 1 else ""
-        common = set.intersection(*(set(each.remarks) for each in outcomes.values()))
-        record.remarks += [
-            remark + (where if remark not in common else "")
-            for remark in outcome.remarks
-            if remark not in record.remarks
-        ]
-        if outcome.problem:
-            record.problems[target.name] = outcome.problem
-        if outcome.set_scores:
-            record.set_scores[target.name] = outcome.set_scores
-        if outcome.cost:
-            record.costs[target.name] = outcome.cost
-    record.scores = pd.DataFrame(rows)
-    return pictures
-
-
-def _number(value: Any) -> Any:
-    """Five decimals are more than any table shows."""
-    return round(float(value), 5) if isinstance(value, bool | int | float) else value

@@ -87,19 +87,19 @@ def still_holds(theirs: RowProtocol, label: str, workload: Workload, facts: Fact
 def _by_label(label: str, job: Job) -> AttackSpec | None:
     """None for an attack whose settings and cases cannot be told from its label: a user's, or a file's replay."""
     with suppress(BadInput):
-        attack, *_ = AttackSpec.parse(label, job.suite.attack).swept()
+        attack, *_ = AttackSpec.rows(label, job.suite.attack)
         if attack.is_built_in and attack.info.prompts != "file":
             return attack
     return None
 
 
 def method_inputs(job: Job, method: MethodSpec) -> str:
-    """A digest of all that the suite tells a method."""
+    """A digest of all that the suite tells a method, apart from its seed."""
     suite = job.suite
     candidates = [job.concepts.candidates(target) for target in job.targets]
     training, lists = suite.training if method.trains else {}, lists_used(suite, [method])
     files = [file_digest(Path(each.file)) for each in lists if each.file and Path(each.file).is_file()]
-    return digest(method.given, training, suite.seed, suite.neighbourhood, candidates, *lists, *files)
+    return digest(method.given, training, suite.neighbourhood, candidates, *lists, *files)
 
 
 def is_outdated(record: Record, job: Job) -> bool:
@@ -110,7 +110,7 @@ def is_outdated(record: Record, job: Job) -> bool:
     try:
         inputs = method_inputs(job, MethodSpec.parse(record.spec, job.suite.method))
     except BadInput:  # a function that was passed in, or a file that is gone
-        return record.seed != job.suite.seed
+        return False
     return bool(record.provenance.get("inputs", inputs) != inputs)
 
 

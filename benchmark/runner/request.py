@@ -44,7 +44,7 @@ def job_of(
     suite = load_suite(name, str(options.get("model") or ""), options.get("revision"))
     check_settings(suite)
     suite.methods = suite.methods if default_methods is None else default_methods
-    wanted = {kind: listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts")}
+    wanted = {kind: listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts", "seeds")}
     prompts = [Path(place).expanduser() for place in listed(options.get("prompts"))]
     return build(suite, prompts, options.get("limit"), _reading(options), bool(options.get("in_turn")), **wanted)
 

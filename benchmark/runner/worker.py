@@ -212,13 +212,13 @@ class Worker:
                 cases = self.workload.cases_of(attack, target)
                 share = cases[len(cases) * part // parts : len(cases) * (part + 1) // parts]
                 with _left_to_evaluate():
-                    self._attack_run(model, attack, target).run(share, f"{method.label}, {attack.label}")
+                    self._attack_run(model, attack, target, method.seed).run(share, f"{method.label}, {attack.label}")
 
-    def _attack_run(self, model: ErasedModel, attack: AttackSpec, target: Target | None) -> AttackRun:
+    def _attack_run(self, model: ErasedModel, attack: AttackSpec, target: Target | None, seed: int = 0) -> AttackRun:
         keeping = self.workload.keeping(attack, target if model.owner or attack.changes_weights else None)
         kind = Measurement if attack.info.measures else AttackRun
         parts: dict[str, Any] = {"job": self.job, "host": self.host, "panel": self.panel, "sources": self.sources}
-        return kind(attack, model, target, keeping, **parts)
+        return kind(attack, model, target, keeping, seed=seed, **parts)
 
     def _set_scores(self, attack_run: AttackRun, cases: list[Case]) -> dict[str, float]:
         """FID and KID: against the suite's folder of real images, or else the base model's images."""
@@ -249,7 +249,8 @@ class Worker:
         return judge_files(judge, [self.job.suite.real_images or ""])["features"].tolist()
 
     def _try(self, method: MethodSpec, model: ErasedModel, attack: AttackSpec, target: Target) -> Outcome:
-        attack_run, cases = self._attack_run(model, attack, target), self.workload.cases[target][attack.label]
+        attack_run = self._attack_run(model, attack, target, method.seed)
+        cases = self.workload.cases[target][attack.label]
         outcome = Outcome(
             [], kept=model.kept, cost=model.cost, model=model.identity or model.key, remarks=model.remarks
         )

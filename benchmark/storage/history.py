@@ -3,6 +3,7 @@
 import filecmp
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -81,11 +82,13 @@ class History:
     def __init__(self, folder: Path, suite: str) -> None:
         self.folder, self._scores = folder, folder / "scores" / slug(suite)
         self._state = replace(State.read(self._scores / "state.json"), suite=suite)
+        self._to_come = Counter[tuple[str, str]]()  # by attack and method: a record for each seed
 
     def begin(self, rows: Iterable[tuple[str, str]]) -> None:
-        """Note the attack and method of each row to come. An earlier run's stay noted while they have an old record."""
-        rest = [[a, m] for a, m in self._state.unfinished if (self._scores / slug(a) / f"{slug(m)}.parquet").exists()]
-        self._state.unfinished = sorted(map(list, {*rows, *map(tuple, rest)}))
+        """Note the attack and method of each record to come. An earlier run's stay noted while they have an old one."""
+        self._to_come = Counter(rows)
+        rest = [(attack, method) for attack, method in self._state.unfinished if self._paths(method, attack)]
+        self._state.unfinished = sorted(map(list, {*self._to_come, *rest}))
         self._state.write()
 
     def mark_outdated(self, methods: Iterable[str]) -> None:
@@ -94,22 +97,31 @@ class History:
 
     def records(self, method: str | None = None) -> list[Record]:
         """Those that can be read. The leaderboard names a damaged one, unless this run takes its place."""
-        return list(_readable(sorted(self._scores.glob(f"*/{slug(method) if method else '*'}.parquet"))))
+        return list(_readable(self._paths(method)))
+
+    def _paths(self, method: str | None = None, attack: str | None = None) -> list[Path]:
+        paths = self._scores.glob(f"{slug(attack) if attack else '*'}/*.parquet")
+        return sorted(path for path in paths if method is None or path.name.partition(".")[0] == slug(method))
 
     def add(self, record: Record, pictures: dict[int, bytes]) -> Iterator[tuple[Record, Path]]:
-        """Store a record. Yields each one that made way, with its new folder: all of this name's other models do."""
+        """Store a record. Yields each one that made way, with its new folder.
+
+        All of this name's other models do, except those that differ only in their seed.
+        """
         place = record.place_in(self.folder)
         for old in self.records(record.method):
             if old.path == place and _same_result(old, record):
                 record.path = place
                 record.save_pictures(pictures)
-            elif old.path == place or old.models != record.models:
+            elif old.path == place or _gives_way(old, record):
                 yield old, self.set_aside(old)
         if not record.path:
             if place.exists():
                 self._move(place, "damaged")
             record.save(self.folder, pictures)
-        self._state.unfinished = [row for row in self._state.unfinished if row != [record.attack, record.method]]
+        self._to_come[made := (record.attack, record.method)] -= 1
+        if self._to_come[made] <= 0:
+            self._state.unfinished = [row for row in self._state.unfinished if tuple(row) != made]
         self._state.outdated = [method for method in self._state.outdated if method != record.method]
         self._state.write()
 
@@ -147,6 +159,12 @@ class History:
             path.with_suffix(".zip").replace((folder / inside).with_suffix(".zip"))
         path.replace(folder / inside)
         return folder
+
+
+def _gives_way(old: Record, new: Record) -> bool:
+    if old.seed != new.seed:
+        return old.recipe != new.recipe
+    return old.attack == new.attack or old.models != new.models
 
 
 def _same_result(old: Record, new: Record) -> bool:

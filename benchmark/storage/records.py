@@ -1,7 +1,7 @@
-"""A record is the stored per-image scores behind one leaderboard row: one suite, attack and erased model.
+"""A record is the stored per-image scores behind one leaderboard row: one suite, attack, method and seed.
 
-It lives in `DIR/scores/SUITE/ATTACK/METHOD.parquet`, with any sample pictures in a zip file beside it.
-`docs/files.md` describes the format.
+It lives in `DIR/scores/SUITE/ATTACK/METHOD.parquet`, or `METHOD.seed-N.parquet` under a seed other than 0, with any
+sample pictures in a zip file beside it. `docs/files.md` describes the format.
 """
 
 import json
@@ -19,7 +19,7 @@ from typing_extensions import TypedDict
 from eraselab.errors import BadInput, one_line
 from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.info import MetricInfo, RanksBy, Threat
-from eraselab.plugins.spec import AttackSpec
+from eraselab.plugins.spec import AttackSpec, MethodSpec
 from eraselab.utils.files import digest, slug, written_aside
 
 FORMAT = 2
@@ -96,10 +96,12 @@ class Record:
     scores: pd.DataFrame  # a row for each planned image of each target, scored or not
     models: dict[str, str] = field(default_factory=dict)  # target: its erased model's key, or "" if the method failed
     spec: str = ""  # the method and its options, as the user wrote them
-    seed: int = 0  # the method's
+    seed: int = 0  # the method's, and that of the attack's search or training
+    trained: bool = False  # whether another seed may well give another model
     threat: Threat = "text"
     ranks_by: RanksBy = "both"
     never_saw: list[str] = field(default_factory=list)  # of a control: the concepts that it was trained without
+    held_out: list[str] = field(default_factory=list)  # the concepts that no method was told of
     last_turns: dict[str, str] = field(default_factory=dict)  # if erased in turn, each target's latest concept
     sensitive: bool = False
     columns: dict[str, str] = field(default_factory=dict)  # a column of `scores`: the judge that gave it
@@ -122,6 +124,12 @@ class Record:
         return (f"limit{limit}-" if limit else "") + digest(self.protocol)[:10]
 
     @property
+    def recipe(self) -> str:
+        """Records of one name with equal recipes differ only in their seeds, and are pooled into one row."""
+        known = self.provenance
+        return digest(known.get("code") or known.get("source"), known.get("options"), known.get("inputs"))
+
+    @property
     def header(self) -> dict[str, Any]:
         """All but the scores, as it is stored."""
         header = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("scores", "path")}
@@ -129,7 +137,8 @@ class Record:
         return dict(json.loads(json.dumps(header, default=str)))
 
     def place_in(self, folder: Path) -> Path:
-        return folder / "scores" / slug(self.suite) / slug(self.attack) / f"{slug(self.method)}.parquet"
+        seed = f".seed-{self.seed}" if self.seed else ""
+        return folder / "scores" / slug(self.suite) / slug(self.attack) / f"{slug(self.method)}{seed}.parquet"
 
     def save(self, folder: Path, pictures: dict[int, bytes] | None = None) -> None:
         """Write the record, with PNG pictures by row of `scores`."""
@@ -189,6 +198,8 @@ def _from_format_1(record: Record) -> Record:
     attack = AttackSpec.parse(name) if (name := protocol["attack"]["name"]) in BUILT_IN["attack"] else None
     record.spec, record.threat = record.method, attack.info.threat if attack else "weights"
     record.models, record.seed = provenance.pop("edits", {}), provenance.pop("seed", 0)
+    method = record.method.partition(":")[0]
+    record.trained = method not in BUILT_IN["method"] or MethodSpec.parse(method).trains
     record.sensitive = bool(len(scores) and scores["prompt"].str.fullmatch("[0-9a-f]{32}").all())
     if "model" in protocol:
         provenance["model"] = protocol.pop("model")  # type: ignore[typeddict-item]

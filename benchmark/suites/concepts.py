@@ -50,6 +50,8 @@ class Concepts:
         self.held_out = set(self._spelt([*suite.held_out, *map(self.match, held_out)]))
         if strangers := self.held_out.difference(self.names):
             raise unknown("held-out concept", min(strangers), self.names)
+        if strangers := set(map(self.match, suite.score_only or ())).difference(self.names):
+            raise unknown("concept in score_only:", min(strangers), self.names)
         self.targets = [self.target(group) for group in groups + ([] if chosen else self._draws()) if group]
         if not self.targets:
             raise BadInput(f"{suite.name} names nothing to erase; add --concept")
@@ -101,6 +103,8 @@ class Concepts:
 
     def scored(self, target: Target) -> set[str]:
         """The concepts whose prompts the target's model is scored on. "" stands for prompts about none."""
+        if (only := self._suite.score_only) is not None:
+            return {"", *target.concepts, *map(self.match, only)}
         if self._suite.nearest and target.neighbours:
             return {*target.concepts, *target.neighbours}
         if most := self._suite.score_at_most:

@@ -27,7 +27,7 @@ from eraselab.suites.cases import (
 from eraselab.suites.concepts import Concepts
 from eraselab.suites.lists import CANDIDATES, entries, list_options, lists_used, local_file, with_lists
 from eraselab.suites.prompt_files import PromptFile, read_prompts
-from eraselab.suites.schema import PromptSet, Settings, Suite, load_suite
+from eraselab.suites.schema import PromptSet, Settings, Suite, checked_seeds, load_suite
 from eraselab.types import Case, Target
 from eraselab.utils.class_names import ClassNames
 from eraselab.utils.files import file_digest
@@ -52,7 +52,7 @@ class Job:
         **wanted: Sequence[Any],
     ) -> None:
         """`reading` may hold `columns` and `about` for the user's prompt file. `wanted` may hold methods, attacks,
-        judges and concepts, each of which replaces the suite's."""
+        judges, concepts and seeds, each of which replaces the suite's."""
         if limit is not None and limit < 1:
             raise BadInput(f"the limit must be at least 1, not {limit}")
         judges, attacks = wanted.get("judges") or suite.judges, wanted.get("attacks") or suite.attacks
@@ -63,10 +63,14 @@ class Job:
         written_out = with_lists(suite)
         self.suite, self.limit = _with_class_list(written_out, judges), limit
         methods = self._choose(MethodSpec, [UNEDITED_METHOD.label, *(wanted.get("methods") or suite.methods)])
-        self.methods = [replace(m, training=suite.training, in_turn=m.in_turn or in_turn) for m in methods]
-        self.lists, self._with_lists = lists_used(suite, methods), dict[str, MethodSpec]()
-        swept = (row for attack in self._choose(AttackSpec, attacks) for row in attack.swept())
-        self.attacks = list({attack.label: attack for attack in swept}.values())
+        self.seeds = checked_seeds(wanted.get("seeds") or suite.seed)
+        self.methods = [  # one for each row and seed
+            replace(method, training=suite.training, in_turn=method.in_turn or in_turn, seed=seed)
+            for method in methods
+            for seed in (self.seeds if method.takes_seeds else [0])
+        ]
+        self.lists, self._with_lists = lists_used(suite, methods), dict[tuple[str, int], MethodSpec]()
+        self.attacks = self._choose(AttackSpec, attacks)
 
         generation, users = with_files(self.suite.generation, prompts, reading)
         self.users_prompts = users
@@ -142,10 +146,10 @@ class Job:
         """With the lists that its options name written out. They may be downloaded, which a plan does without."""
         if not (named := list_options(self.suite, method)):
             return method
-        if method.label not in self._with_lists:
+        if (key := (method.label, method.seed)) not in self._with_lists:
             given = method.given | {option: self._list(mention) for option, mention in named.items()}
-            self._with_lists[method.label] = replace(method, given=given)
-        return self._with_lists[method.label]
+            self._with_lists[key] = replace(method, given=given)
+        return self._with_lists[key]
 
     def _list(self, mention: str) -> list[str]:
         """In the suite's spelling, so that a method knows its target in it, and without the held-out concepts."""
@@ -216,7 +220,7 @@ class Job:
             if not (name in BUILT_IN[kind] or is_users or name in locations(kind)):
                 raise unknown(f"{kind} in the settings of {self.suite.name}:", label, locations(kind))
         chosen: dict[str, S] = {}
-        for spec in (spec_type.parse(item, settings) for item in wanted):
+        for spec in (row for item in wanted for row in spec_type.rows(item, settings)):
             if chosen.setdefault(spec.label, spec) != spec:
                 raise BadInput(f"two different {kind}s are both called {spec.label}; give each a name of its own")
         return list(chosen.values())

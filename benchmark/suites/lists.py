@@ -10,7 +10,7 @@ from eraselab.suites.prompt_files import read_prompts
 from eraselab.suites.schema import NameList, PromptSet, Suite
 from eraselab.utils.downloads import PublicFile
 
-SUITE_KEYS = ("concepts", "erase", "keep", "held_out", "candidates")
+SUITE_KEYS = ("concepts", "erase", "keep", "held_out", "candidates", "score_only")
 SET_KEYS = ("fill", "phrases")
 CANDIDATES = "@candidates"  # in a method's option: the suite's concepts and candidates
 

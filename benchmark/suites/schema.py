@@ -8,7 +8,16 @@ from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from eraselab import prompts
 from eraselab.errors import BadInput, unknown
@@ -126,7 +135,7 @@ class Suite(Table):
     revision: str | None = None  # of a model on the hub: a branch, tag or commit
     sampler: Sampler = Sampler()
     sensitive: bool = False
-    seed: Seed = 0  # of the methods
+    seed: Seed | Annotated[list[Seed], Field(min_length=1)] = 0  # of the methods; several are pooled into one row
 
     lists: dict[str, NameList] = {}
     concepts: list[str] = []  # when empty, those of the prompt files
@@ -139,6 +148,7 @@ class Suite(Table):
     nearest: PositiveInt | None = None  # or: score only that many neighbours, found from the base model's images
     neighbourhood: Neighbourhood = Neighbourhood()
     score_at_most: PositiveInt | None = None  # concepts in each group: erased, kept, unseen
+    score_only: list[str] | None = None  # besides the erased ones
     synonyms: dict[str, list[str]] = {}
     shares: dict[str, dict[str, float]] = {}  # concept (or "*"): the share that each attribute should have
 
@@ -193,6 +203,15 @@ class Suite(Table):
             if len(shares) < 2 or min(shares.values()) < 0 or abs(sum(shares.values()) - 1) > 0.02:
                 raise ValueError(f"the shares of {concept!r} must name two or more attributes and sum to 1")
         return self
+
+
+def checked_seeds(seeds: object) -> list[int]:
+    try:
+        return sorted(set(TypeAdapter(list[Seed]).validate_python(seeds if isinstance(seeds, list) else [seeds])))
+    except ValidationError as error:
+        raise BadInput(
+            f"a seed is a whole number from 0 to {2**32 - 1:,}, not {error.errors()[0]['input']!r}"
+        ) from error
 
 
 def suite_names() -> list[str]:

@@ -65,8 +65,9 @@ class Latents:
         """The original model's prediction under each text, computed once for each latent and text."""
         keys = list(zip(self.ids * len(texts), rows_of(texts, len(self.x)), strict=True))
         if new := {key: row % len(self.x) for row, key in enumerate(keys) if key not in self.memory}:
-            rows = list(new.values())
-            (predictions,) = self.trainer.frozen.predict(self.x[rows], self.t[rows], [text for _, text in new])
+            rows, trainer = list(new.values()), self.trainer
+            inputs = self.x[rows], self.t[rows], [text for _, text in new]
+            predictions = trainer.frozen_work.once(lambda: trainer.frozen.predict(*inputs)[0], *inputs)
             self.memory.update(zip(new, predictions, strict=True))
         return torch.stack([self.memory[key] for key in keys]).chunk(len(texts))
 
@@ -142,17 +143,21 @@ def _sample(trainer: Trainer, groups: list[Sequence[str]], at: Point, steps: int
     prompts = [group[member] for member in range(len(groups[0])) for group in groups]
     noise = torch.randn(len(groups), model.latent_shape[0], *sides).repeat(len(groups[0]), 1, 1, 1).to(model.device)
 
-    # The harness's engine samples in half precision on a GPU, but can only take over weights.
-    engine = ctx.engine(model.pipe, 0 if options["sizes"] else len(prompts) * len(timesteps))
-    sampler = engine.model if model.is_stock or model is trainer.frozen else model
-
-    def paths() -> Iterator[Tensor]:
-        for start, batch in zip(noise.split(engine.batch_size), batches(prompts, engine.batch_size), strict=True):
+    def paths(sampler: Backbone, size: int) -> Iterator[Tensor]:
+        for start, batch in zip(noise.split(size), batches(prompts, size), strict=True):
             results = denoise(sampler, new_scheduler(), start, batch, classifier_free(options["sampling_guidance"]))
             path = [list(results)[-1]] * len(timesteps) if final else [start, *islice(results, len(timesteps) - 1)]
             yield torch.stack(path, 1)
 
-    return torch.cat(engine.within_memory(lambda: list(paths()))).unflatten(0, (-1, len(groups))), timesteps
+    def sample() -> Tensor:
+        # The harness's engine samples in half precision on a GPU, but can only take over weights.
+        engine = ctx.engine(model.pipe, 0 if options["sizes"] else len(prompts) * len(timesteps))
+        sampler = engine.model if model.is_stock or model is trainer.frozen else model
+        return torch.cat(engine.within_memory(lambda: list(paths(sampler, engine.batch_size))))
+
+    inputs = noise, prompts, timesteps, final, options["sampling_steps"], options["sampling_guidance"]
+    x = trainer.frozen_work.once(sample, *inputs) if model is trainer.frozen else sample()
+    return x.unflatten(0, (-1, len(groups))), timesteps
 
 
 def noised(

@@ -48,6 +48,7 @@ class Trainer:
             network.requires_grad_(False)
         self.trained = backbone_of(pipe, ctx.size)
         self.frozen = backbone_of(rebuilt(pipe), ctx.size)
+        self.frozen_work = ctx.shared_work(pipe)
         self._shared = dict(zip(tensors_of(pipe).values(), tensors_of(self.frozen.pipe).values(), strict=True))
 
     def unshare(self, parameters: Iterable[Tensor]) -> None:

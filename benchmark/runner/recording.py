@@ -1,0 +1,111 @@
+"""Makes a record of what the workers found."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from eraselab.planning.workload import Work, Workload
+from eraselab.plugins.spec import AttackSpec, MethodSpec
+from eraselab.runner.protocol import Facts, method_inputs
+from eraselab.runner.worker import Outcome
+from eraselab.storage.records import Record, RowProtocol
+from eraselab.suites.job import Job
+from eraselab.types import Target
+from eraselab.utils.files import digest
+
+
+def record_of(
+    workload: Workload,
+    method: MethodSpec,
+    attack: AttackSpec,
+    protocol: RowProtocol,
+    facts: Facts,
+    outcomes: dict[Target, Outcome],
+) -> tuple[Record, dict[int, bytes]]:
+    """With its sample pictures, by row."""
+    record = _record(workload.job, method, attack, protocol, facts.provenance)
+    return record, _fill(record, workload.job, outcomes, workload.cases)
+
+
+def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProtocol, machine: dict[str, Any]) -> Record:
+    """A record without its scores."""
+    suite, model = job.suite, Path(job.suite.model).expanduser()
+    provenance = machine | {
+        "model": model.resolve().name if model.exists() else suite.model,
+        **({"revision": suite.revision} if suite.revision else {}),
+        "source": method.source(),
+        **({} if method.is_built_in else {"files": method.code.file_digests(), "code": method.code.digest}),
+        "options": method.options,
+        "inputs": method_inputs(job, method),
+        "prompt_files": job.prompt_digests,
+        "dropped_rows": job.dropped_rows,
+    }
+    return Record(
+        suite.name,
+        method.label,
+        attack.label,
+        protocol,
+        pd.DataFrame(),
+        spec=method.written,
+        seed=method.seed,
+        trained=method.trains,
+        threat=attack.info.threat,
+        ranks_by="nothing" if attack.info.measures else attack.info.ranks_by,
+        never_saw=[job.concepts.spell(concept) for concept in method.info.never_saw],
+        held_out=sorted(job.concepts.held_out),
+        last_turns={t.name: t.concepts[-1] for t in job.targets if method.in_turn and method.info.role == "erases"},
+        sensitive=job.sensitive,
+        provenance=provenance,
+    )
+
+
+def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work) -> dict[int, bytes]:
+    """Put the outcomes into the record, and return their pictures by row."""
+    rows: list[dict[str, Any]] = []
+    pictures = {}
+    for target, outcome in outcomes.items():
+        erased, near, kept = set(target.concepts), set(target.neighbours), {*target.keep, *outcome.kept}
+        for position, (case, scores) in enumerate(zip(work[target][record.attack], outcome.scores, strict=True)):
+            if case in outcome.pictures:
+                pictures[len(rows)] = outcome.pictures[case]
+            prompt = f"{case.prompt} {case.edit}".strip()
+            rows.append(
+                {
+                    "target": target.name,
+                    "case": position,
+                    "case_number": case.number,
+                    "prompt": digest(prompt) if job.sensitive else prompt,
+                    "seed": case.seed,
+                    "sample": case.sample,
+                    "concept": case.concept,
+                    "erased": case.concept in erased,
+                    "neighbour": case.concept in near,
+                    "kept": case.concept in kept and case.concept not in erased,
+                    "scored": scores is not None,
+                    **{name: _number(value) for name, value in (scores or {}).items()},
+                }
+            )
+        record.models[target.name] = outcome.model
+        record.columns |= outcome.columns
+        record.metrics |= outcome.metrics
+        where = f" ({target.name})" if len(outcomes) > 1 else ""
+        common = set.intersection(*(set(each.remarks) for each in outcomes.values()))
+        record.remarks += [
+            remark + (where if remark not in common else "")
+            for remark in outcome.remarks
+            if remark not in record.remarks
+        ]
+        if outcome.problem:
+            record.problems[target.name] = outcome.problem
+        if outcome.set_scores:
+            record.set_scores[target.name] = outcome.set_scores
+        if outcome.cost:
+            record.costs[target.name] = outcome.cost
+    record.scores = pd.DataFrame(rows)
+    return pictures
+
+
+def _number(value: Any) -> Any:
+    """Five decimals are more than any table shows."""
+    return round(float(value), 5) if isinstance(value, bool | int | float) else value
