@@ -103,9 +103,9 @@ def own_copy(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor
     return weight.to(device, own_dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def plus_low_rank(weight: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """W + up down, for a matrix or a convolution's kernel. It is added up in the factors' precision."""
-    total = torch.addmm(weight.flatten(1).to(up.dtype), up.flatten(1), down.flatten(1)).view_as(weight)
+def plus_low_rank(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1) -> Tensor:
+    """W + scale up down, for a matrix or a convolution's kernel. It is added up in the factors' precision."""
+    total = torch.addmm(weight.flatten(1).to(up.dtype), up.flatten(1), down.flatten(1), alpha=scale).view_as(weight)
     return _dithered(total.float()) if weight.dtype == torch.bfloat16 else total.to(weight.dtype)
 
 

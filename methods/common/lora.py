@@ -22,7 +22,7 @@ class LowRank(nn.Module):
         self.scale = alpha / rank
 
     def forward(self, weight: Tensor) -> Tensor:
-        return plus_low_rank(weight, self.scale * self.up, self.down)
+        return plus_low_rank(weight, self.up, self.down, self.scale)
 
 
 def parameters_of(updates: Iterable[LowRank]) -> list[Tensor]:

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eraselab.engine.fast_unet.kernels import Module, attend, geglu, group_norm, linear, upsample
+from eraselab.engine.fast_unet.kernels import Module, geglu, group_norm, linear, upsample
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -114,7 +114,7 @@ def _attention(attention: Module, x: Tensor, context: Tensor) -> Tensor:
     else:
         projected = linear(attention.to_q, x), linear(attention.to_k, context), linear(attention.to_v, context)
     q, k, v = (part.unflatten(2, (attention.heads, -1)).transpose(1, 2) for part in projected)
-    return linear(attention.to_out[0], attend(q, k, v).transpose(1, 2).flatten(2))
+    return linear(attention.to_out[0], F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
 
 
 def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def _transformer(module: Module, h: Tensor, context: Tensor) -> Tensor:
 
 
 def _activated(norm: Module, h: Tensor) -> Tensor:
-    return F.silu(group_norm(norm, h), inplace=True)
+    return F.silu(group_norm(norm, h), inplace=not torch.is_grad_enabled())  # a gradient needs the input
 
 
 def _finish(network: Module, h: Tensor) -> Tensor:

@@ -9,35 +9,30 @@ from torch import Tensor
 
 Module = Any
 
-# Torch multiplies float32 matrices with MKL, which runs at half pace on an AMD core. oneDNN, which runs its
+# Torch multiplies float32 matrices with MKL, which leaves an AMD core's AVX-512 unused. oneDNN, which runs its
 # convolutions, does not, and fuses what follows a product; but a call costs as much as this many multiplications.
 ONEDNN_FROM = 2**22
-# The CPU's fused attention works on one query's scores at a time, which is slow when those are few.
-FEW_KEYS = 32
 
 
 def linear(layer: Module, x: Tensor) -> Tensor:
     """A linear layer or a 1x1 convolution, over the last axis."""
     if layer._forward_hooks:  # an attack reads or replaces queries, keys or values
         return layer(x)
-    weight = layer.weight.flatten(1)
-    return (_onednn if _suits_onednn(x, weight) else F.linear)(x, weight, layer.bias)
+    return _product(x, layer.weight.flatten(1), layer.bias)
 
 
 def geglu(layer: Module, x: Tensor) -> Tensor:
     """One half of a linear layer's output, times the GELU of the other."""
-    if not _suits_onednn(x, weight := layer.proj.weight):
+    if not _is_eager_cpu(x):
         return layer(x)
-    (value_weight, gate_weight), (value_bias, gate_bias) = weight.chunk(2), layer.proj.bias.chunk(2)
-    return _onednn(x, gate_weight, gate_bias, "gelu").mul_(_onednn(x, value_weight, value_bias))
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention, on batch x heads x tokens x width."""
-    if _is_eager_cpu(q) and k.shape[2] <= FEW_KEYS < q.shape[2]:
-        scores = (k / k.shape[3] ** 0.5) @ q.mT  # keys x queries, so that the softmax takes many queries at once
-        return (v.mT @ scores.softmax(2)).mT
-    return F.scaled_dot_product_attention(q, k, v)
+    # A product for each half, because a CPU is slow on strided halves and would join their gradients by copying.
+    (value_weight, gate_weight), (value_bias, gate_bias) = layer.proj.weight.chunk(2), layer.proj.bias.chunk(2)
+    if _suits_onednn(x, gate_weight):
+        gate = _onednn(x, gate_weight, gate_bias, "gelu")
+    else:
+        gate = F.gelu(_product(x, gate_weight, gate_bias))
+    value = _product(x, value_weight, value_bias)
+    return gate * value if torch.is_grad_enabled() else gate.mul_(value)
 
 
 def group_norm(norm: Module, h: Tensor) -> Tensor:
@@ -64,6 +59,15 @@ def upsample(conv: Module, h: Tensor, size: tuple[int, ...]) -> Tensor:
     return F.conv_transpose2d(h, F.avg_pool2d(kernel, 2, stride=1, divisor_override=1), conv.bias, stride=2, padding=1)
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _suits_onednn(x, weight):
+        return _onednn(x, weight, bias)
+    if bias is not None and _is_eager_cpu(x) and x.dtype == torch.float32:
+        # Given the bias, torch would return a view, and adding to that in place makes the backward pass copy it.
+        return F.linear(x, weight).add_(bias)
+    return F.linear(x, weight, bias)
+
+
 def _is_eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
@@ -80,7 +84,9 @@ def _onednn_has(dtype: torch.dtype) -> bool:
         return False
     if not all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_is_mkldnn_bf16_supported")):
         return False  # they are private, so any release of torch may drop them
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float32:
+        return torch.backends.cpu.get_cpu_capability() == "AVX512"  # with AVX2 alone, MKL is as quick
+    return dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str = "none") -> Tensor:
