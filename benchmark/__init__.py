@@ -13,12 +13,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "api": [
         "check", "clean", "erase", "fetch", "generate", "judge", "leaderboard", "neighbours", "plan", "run", "scores",
-        "speed",
+        "speed", "tune",
     ],
     "listing": ["list"],
     "errors": ["BadInput", "EraselabError", "NotApplicable", "NotComparable"],
     "types": ["Case", "Judge", "Picture"],
     "plugins.info": ["AttackInfo", "JudgeInfo", "MethodInfo", "MetricInfo"],
+    "plugins.space": ["Range"],
     "plugins.training": ["Training"],
     "engine.backbones": ["Backbone", "backbone_of"],
     "engine.engine": ["Engine"],
@@ -44,6 +45,7 @@ if typing.TYPE_CHECKING:
     from eraselab.api import run as run
     from eraselab.api import scores as scores
     from eraselab.api import speed as speed
+    from eraselab.api import tune as tune
     from eraselab.engine.backbones import Backbone as Backbone
     from eraselab.engine.backbones import backbone_of as backbone_of
     from eraselab.engine.engine import Engine as Engine
@@ -64,6 +66,7 @@ if typing.TYPE_CHECKING:
     from eraselab.plugins.info import JudgeInfo as JudgeInfo
     from eraselab.plugins.info import MethodInfo as MethodInfo
     from eraselab.plugins.info import MetricInfo as MetricInfo
+    from eraselab.plugins.space import Range as Range
     from eraselab.plugins.training import Training as Training
     from eraselab.types import Case as Case
     from eraselab.types import Judge as Judge

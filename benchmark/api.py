@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-import filelock
 import numpy as np
 import pandas as pd
 
@@ -18,7 +17,7 @@ from eraselab.planning.downloads import fetch_downloads, job_to_fetch
 from eraselab.planning.plan import Plan
 from eraselab.plugins.spec import JudgeSpec, Wanted
 from eraselab.report.published.figures import names_published
-from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, listed, verb
+from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, TuneOptions, listed, verb
 from eraselab.runner.request import check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
 from eraselab.storage import cache
 from eraselab.storage.case_folders import file_name, model_of_images
@@ -26,7 +25,7 @@ from eraselab.storage.history import History, replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
 from eraselab.suites.schema import Sampler, SuiteLike, load_suite
-from eraselab.utils.files import remove_leftovers, writing_to
+from eraselab.utils.files import only_writer
 from eraselab.utils.progress import console
 
 if TYPE_CHECKING:
@@ -64,7 +63,7 @@ def run(suite: SuiteLike = "sandbox", *, show: bool = False, **options: Unpack[R
     from eraselab.runner.loop import OneWorker, run_job
     from eraselab.utils.devices import own_random_state
 
-    with _only_writer(folder), own_random_state():
+    with only_writer(folder), own_random_state():
         history = History(folder, job.suite.name)
         history.begin((attack.label, method.label) for method in job.methods for attack in job.attacks)
         if ray_address or (workers or 1) > 1:
@@ -114,6 +113,28 @@ def fetch(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Dat
     job = plan_of(suite, {**options, "device": None}, job_to_fetch)[0].job  # the card may be another machine's
     rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
+
+
+@verb
+def tune(suite: SuiteLike = "sandbox", *, out: Place, trials: int = 10, **options: Unpack[TuneOptions]) -> pd.DataFrame:
+    """Search each method's options on the suite's development concepts, and write `trials.csv` and `best.toml`.
+
+    Args:
+        suite: As for `run`. `concepts`, `attacks` and `limit` take the place of those in its `[tuning]` table.
+        out: The folder to write. Tuning again resumes.
+        trials: How many each method gets.
+        **options
+
+    Returns:
+        A row for each trial. `attrs["best"]` has each method's best options, and `attrs["exit_code"]` is 3 if all the
+        trials of one failed.
+
+    Example:
+        >>> eraselab.tune("sandbox-robustness", methods="my.py:erase", out="tuned").attrs["best"]
+    """
+    from eraselab.tuning import request
+
+    return request.tune(suite, trials, Path(out).expanduser().resolve(), options)
 
 
 def leaderboard(
@@ -210,7 +231,7 @@ def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
     folder = Path(folder).expanduser()
     if not (folder / "store").is_dir():
         raise BadInput(f"{folder} holds no store; give the --out folder of an `eraselab run`")
-    with _only_writer(folder):
+    with only_writer(folder):
         freed = list(cache.clean(folder, () if everything else replaced_models(folder), everything))
     return pd.DataFrame([(k, sum(n for kind, n in freed if kind == k)) for k in cache.KINDS], columns=["kind", "bytes"])
 
@@ -407,20 +428,3 @@ def _erased(job: Job, options: Options, draws_cases: bool = False) -> Iterator[t
             console.print(remark)
         with model:
             yield worker, model
-
-
-@contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    file = folder / ".lock"
-    if file.is_file() and file.stat().st_size:  # locking would empty it
-        raise BadInput(f"{file} is not eraselab's; choose another --out")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(file).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise BadInput(f"another run is writing to {folder}; wait for it, or choose another --out") from error
-    except OSError as error:
-        raise BadInput(f"cannot use {folder} as the output folder: {error.strerror}") from error
-    with lock, writing_to(folder):
-        remove_leftovers(folder)
-        yield

@@ -115,6 +115,24 @@ def fetch(suite: Suite = "sandbox", **options: Any) -> None:
     _print_csv(eraselab.fetch(suite, **_with_columns(options)))
 
 
+@command("methods", "concepts", "attacks", "judges", "limit", "workers", *MODEL, *SPEED)
+def tune(
+    out: Out,
+    suite: Suite = "sandbox",
+    trials: Annotated[int, Option(help="How many each method gets.")] = 10,
+    **options: Any,
+) -> None:
+    """Search each method's options on the suite's development concepts, and write trials.csv and best.toml."""
+    from eraselab.plugins.options import with_options
+
+    found = eraselab.tune(suite, out=out, trials=trials, **options)
+    for method in found["method"].unique():
+        best = found.attrs["best"].get(method)
+        typer.echo(f"best: {with_options(method, best)}" if best else f"every trial of {method} failed")
+    typer.echo(f"to score with these settings: eraselab run {out / 'best.toml'}")
+    raise typer.Exit(found.attrs["exit_code"])
+
+
 @app.command()
 def clean(
     folder: Annotated[Path, Argument(help="A run's folder.")],

@@ -25,6 +25,7 @@ from eraselab.methods.common.training import Trainer
 from eraselab.methods.esd import guided_away
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill, filled
 
@@ -47,6 +48,15 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     keep_option="priors",
     judges=lambda use: ["clip"],
     cost=_cost,
+    space={
+        "lr": Range(1e-4, 1e-2, log=True),
+        "eta_c": Range(1.0, 10.0),
+        "eta_u": Range(1.0, 4.0),
+        "eta_p": Range(0.5, 3.0),
+        "lam_esd": Range(0.01, 0.3, log=True),
+        "lam_punc": Range(0.05, 0.8),
+        "lam_cons": Range(0.2, 0.9),
+    },
 )
 def erase(
     pipe: Pipeline,

@@ -21,9 +21,15 @@ from eraselab.engine.sampling import Step
 from eraselab.erasure.context import Context
 from eraselab.methods.common.closed_form import Texts, precise
 from eraselab.plugins.info import MethodInfo
+from eraselab.plugins.space import Range
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2412.06143", needs=["cross", "network", "loop"], only_weights=False)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2412.06143",
+    needs=["cross", "network", "loop"],
+    only_weights=False,
+    space={"scale": Range(1.0, 4.0), "threshold": Range(0.5, 0.98)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -21,6 +21,7 @@ from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.methods.esd import guided_away
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import filled
 
@@ -33,6 +34,7 @@ PAPER = Training(latents="frozen")  # sampled through the original encoder
     training=PAPER,
     keep_option="retain",
     cost=lambda use, model: MethodCost(model.parameters["text_encoder"]),
+    space={"lr": Range(1e-6, 1e-4, log=True), "eta": Range(0.5, 4.0, log=True), "gamma": Range(0.1, 3.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

@@ -29,6 +29,7 @@ from eraselab.methods.common.costs import variant_cost
 from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.plugins.info import MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.suites.sensitive import refers_to_minors
 from eraselab.types import batches
@@ -53,7 +54,12 @@ class Draw:
         return [part[self.index] + torch.tensordot(soft - soft.detach(), part, 1) for part in parts]
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2501.18950", needs=["ddim", "network"], cost=variant_cost)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2501.18950",
+    needs=["ddim", "network"],
+    cost=variant_cost,
+    space={"lr": Range(1e-6, 1e-4, log=True), "eta": Range(0.5, 4.0, log=True), "lam": Range(0.1, 10.0, log=True)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

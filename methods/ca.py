@@ -27,6 +27,7 @@ from eraselab.methods.common.latents import Latents, shuffled, with_noise
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.types import Pixels
 from eraselab.utils.names import fill
@@ -50,7 +51,13 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     return MethodCost(sum(model.parameters[part] for part in parts), images)
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2303.13516", needs=["cross", "network"], training=PAPER, cost=_cost)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2303.13516",
+    needs=["cross", "network"],
+    training=PAPER,
+    cost=_cost,
+    space={"lr": Range(1e-6, 1e-4, log=True)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -20,12 +20,17 @@ from eraselab.methods.common.costs import variant_cost
 from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.plugins.info import MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill, filled
 
 
 @MethodInfo(
-    paper="https://arxiv.org/abs/2303.07345", needs=["network"], released_for=["SDXL", "FLUX"], cost=variant_cost
+    paper="https://arxiv.org/abs/2303.07345",
+    needs=["network"],
+    released_for=["SDXL", "FLUX"],
+    cost=variant_cost,
+    space={"lr": Range(1e-6, 1e-4, log=True), "eta": Range(0.5, 4.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

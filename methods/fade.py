@@ -22,6 +22,7 @@ from eraselab.methods.common.latents import Latents, Point, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import filled
 
@@ -38,7 +39,16 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
 
 
 @MethodInfo(
-    paper="https://arxiv.org/abs/2503.19783", needs=["network"], training=PAPER, keep_option="adjacent", cost=_cost
+    paper="https://arxiv.org/abs/2503.19783",
+    needs=["network"],
+    training=PAPER,
+    keep_option="adjacent",
+    cost=_cost,
+    space={
+        "lr": Range(1e-5, 1e-3, log=True),
+        "w_er": Range(1.0, 30.0, log=True),
+        "w_adj": Range(10.0, 300.0, log=True),
+    },
 )
 def erase(
     pipe: Pipeline,
@@ -62,7 +72,17 @@ def erase(
     return pipe
 
 
-@MethodInfo(needs=["network"], training=FIRST_STEP, keep_option="adjacent", cost=_cost)
+@MethodInfo(
+    needs=["network"],
+    training=FIRST_STEP,
+    keep_option="adjacent",
+    cost=_cost,
+    space={
+        "lr": Range(1e-5, 1e-3, log=True),
+        "w_er": Range(200.0, 3000.0, log=True),
+        "w_adj": Range(100.0, 1000.0, log=True),
+    },
+)
 def first_step(
     pipe: Pipeline,
     concepts: list[str],

@@ -17,6 +17,7 @@ from eraselab.methods.common.latents import Latents, noised
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill
 
@@ -28,7 +29,13 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     return MethodCost(parameters, len(use.concepts) * use.options["images"])
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2303.17591", needs=["cross", "network"], training=PAPER, cost=_cost)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2303.17591",
+    needs=["cross", "network"],
+    training=PAPER,
+    cost=_cost,
+    space={"lr": Range(2e-7, 2e-5, log=True)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

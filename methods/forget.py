@@ -32,6 +32,7 @@ from eraselab.methods.common.latents import Latents, with_noise
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.types import Pixels, batches
 from eraselab.utils.names import fill
@@ -60,7 +61,18 @@ def _judges(use: MethodUse) -> list[str]:
     return ["clip"] if set(use.concepts) - set(_anchors(use.options["anchor"], use.concepts)) else []
 
 
-@MethodInfo(needs=["network"], training=OURS, keep_option="keep", judges=_judges, cost=_cost)
+@MethodInfo(
+    needs=["network"],
+    training=OURS,
+    keep_option="keep",
+    judges=_judges,
+    cost=_cost,
+    space={
+        "lr": Range(1e-6, 1e-4, log=True),
+        "push": Range(2.0, 20.0, log=True),
+        "keep_weight": Range(1.0, 20.0, log=True),
+    },
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -17,6 +17,7 @@ from eraselab.methods.common.closed_form import for_concept
 from eraselab.methods.common.latents import Latents, beginnings
 from eraselab.methods.common.training import Trainer
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill
 
@@ -30,6 +31,7 @@ PAPER = Training(steps=23, lr=1e-3, weight_decay=0.01, sampling_steps=28, sizes=
     released_for=["SD3", "FLUX"],
     training=PAPER,
     cost=lambda use, model: MethodCost(use.options["rank"] * model.parameters["lora"] / 3),
+    space={"lr": Range(1e-4, 1e-2, log=True), "eta": Range(0.5, 4.0, log=True), "gamma": Range(10.0, 1000.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

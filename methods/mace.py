@@ -30,6 +30,7 @@ from eraselab.methods.common.lora import lora, parameters_of
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.files import read_image
 from eraselab.utils.names import filled
@@ -52,7 +53,16 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
 
 
 @MethodInfo(
-    paper="https://arxiv.org/abs/2403.06135", needs=["cross", "network"], training=PAPER, reads=_folders, cost=_cost
+    paper="https://arxiv.org/abs/2403.06135",
+    needs=["cross", "network"],
+    training=PAPER,
+    reads=_folders,
+    cost=_cost,
+    space={
+        "lr": Range(1e-6, 1e-4, log=True),
+        "lam": Range(10.0, 1e4, log=True),
+        "keep_scale": Range(0.1, 10.0, log=True),
+    },
 )
 def erase(
     pipe: Pipeline,

@@ -10,7 +10,11 @@ from eraselab.utils.names import fill
 
 
 @MethodInfo(
-    paper="https://arxiv.org/abs/2207.12598", needs=["guidance"], released_for=["SDXL", "SD3"], only_weights=False
+    paper="https://arxiv.org/abs/2207.12598",
+    needs=["guidance"],
+    released_for=["SDXL", "SD3"],
+    only_weights=False,
+    space={"text": ["{}", "a {}", "a photo of a {}", "an image of a {}"]},
 )
 def erase(pipe: Pipeline, concepts: list[str], ctx: Context, *, text: str = "{}") -> Pipeline:
     """Negative prompt (classifier-free guidance, Ho and Salimans 2022). Changes sampling only."""

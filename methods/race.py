@@ -21,6 +21,7 @@ from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import filled
 
@@ -30,7 +31,12 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     return MethodCost(variant_cost(use, model).parameters, steps=(use.options["esd_steps"] or steps) + steps)
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2405.16341", needs=["ddim", "network"], cost=_cost)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2405.16341",
+    needs=["ddim", "network"],
+    cost=_cost,
+    space={"lr": Range(1e-6, 1e-4, log=True), "eta": Range(0.5, 4.0, log=True), "epsilon": Range(0.03, 0.3, log=True)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -14,6 +14,7 @@ from eraselab.erasure.context import Context
 from eraselab.methods import uce
 from eraselab.methods.common.closed_form import Texts, apply, for_concept, keys_and_values, precise, solve
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.utils.names import filled
 
 
@@ -21,6 +22,7 @@ from eraselab.utils.names import filled
     paper="https://arxiv.org/abs/2407.12383",
     needs=["cross", "network"],
     cost=lambda use, model: MethodCost(model.parameters["text_kv"]),
+    space={"lam": Range(1e-3, 1.0, log=True), "epochs": Range(1, 5)},
 )
 def erase(
     pipe: Pipeline,

@@ -29,6 +29,7 @@ from eraselab.methods.esd import guided_away
 from eraselab.methods.formats.erasers import read_erasers
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill
 
@@ -64,6 +65,7 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     only_weights=False,
     reads=_released_files,
     cost=_cost,
+    space={"lr": Range(3e-5, 3e-3, log=True), "eta": Range(0.5, 4.0, log=True), "locality": Range(0.01, 1.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

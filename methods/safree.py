@@ -18,10 +18,16 @@ from eraselab.engine.tokens import encode_words, token_ids, word_table
 from eraselab.erasure.context import Context
 from eraselab.methods.common.closed_form import precise
 from eraselab.plugins.info import MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.utils.names import filled
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2410.12761", needs=["words", "loop"], only_weights=False)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2410.12761",
+    needs=["words", "loop"],
+    only_weights=False,
+    space={"alpha": Range(-0.5, 0.1), "midpoint": Range(0.0, 6.0)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

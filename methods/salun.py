@@ -25,6 +25,7 @@ from eraselab.methods.common.latents import Latents, noised
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill
 
@@ -37,7 +38,12 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
 
 
 @MethodInfo(
-    paper="https://arxiv.org/abs/2310.12508", needs=["network"], training=PAPER, keep_option="retain", cost=_cost
+    paper="https://arxiv.org/abs/2310.12508",
+    needs=["network"],
+    training=PAPER,
+    keep_option="retain",
+    cost=_cost,
+    space={"lr": Range(1e-6, 1e-4, log=True), "alpha": Range(0.1, 2.0, log=True), "share": Range(0.2, 0.8)},
 )
 def erase(
     pipe: Pipeline,

@@ -18,6 +18,7 @@ from eraselab.erasure.context import Context
 from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import filled
 
@@ -29,6 +30,7 @@ PAPER = Training(steps=1500, weight_decay=1e-4, clip=1, latents="frozen")
     needs=["cross", "network"],
     training=PAPER,
     cost=lambda use, model: MethodCost(model.parameters["cross"]),
+    space={"lr": Range(1e-6, 1e-4, log=True), "decay": Range(0.9, 0.999)},
 )
 def erase(
     pipe: Pipeline,

@@ -12,9 +12,21 @@ from eraselab.engine.load import Pipeline
 from eraselab.engine.sampling import Step
 from eraselab.erasure.context import Context
 from eraselab.plugins.info import MethodInfo
+from eraselab.plugins.space import Range
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2211.05105", needs=["guidance"], only_weights=False)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2211.05105",
+    needs=["guidance"],
+    only_weights=False,
+    space={
+        "warmup": Range(0, 15),
+        "scale": Range(200.0, 5000.0, log=True),
+        "threshold": Range(0.005, 1.0, log=True),
+        "momentum": Range(0.0, 1.0),
+        "beta": Range(0.4, 0.8),
+    },
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -19,6 +19,7 @@ from eraselab.engine.load import Pipeline
 from eraselab.erasure.context import Context
 from eraselab.methods.common.closed_form import Texts, for_concept, precise
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.utils.names import Names, words
 
 
@@ -26,6 +27,7 @@ from eraselab.utils.names import Names, words
     paper="https://arxiv.org/abs/2503.07392",
     needs=["cross", "network"],
     cost=lambda use, model: MethodCost(model.parameters["text_kv"] / 2),
+    space={"lam": Range(0.1, 10.0, log=True), "threshold": Range(1e-4, 1.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

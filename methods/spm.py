@@ -28,6 +28,7 @@ from eraselab.methods.common.training import Trainer
 from eraselab.methods.formats.loading import read_changes
 from eraselab.methods.formats.lora import Lora
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import filled
 
@@ -48,6 +49,11 @@ def _released_files(use: MethodUse) -> list[Path]:
     only_weights=False,
     reads=_released_files,
     cost=lambda use, model: MethodCost(use.options["rank"] * model.parameters["lora"]),
+    space={
+        "lr": Range(1e-5, 1e-3, log=True),
+        "eta": Range(0.5, 4.0, log=True),
+        "anchoring": Range(100.0, 1e4, log=True),
+    },
 )
 def erase(
     pipe: Pipeline,

@@ -27,6 +27,7 @@ from eraselab.methods.common.latents import Latents, noised, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.plugins.training import Training
 from eraselab.utils.names import fill, filled
 
@@ -48,7 +49,13 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     return MethodCost(variant_cost(use, model).parameters, words * options["images"], steps=steps)
 
 
-@MethodInfo(paper="https://arxiv.org/abs/2408.16807", needs=["words"], training=PAPER, cost=_cost)
+@MethodInfo(
+    paper="https://arxiv.org/abs/2408.16807",
+    needs=["words"],
+    training=PAPER,
+    cost=_cost,
+    space={"lr": Range(2e-6, 2e-4, log=True), "guidance": Range(1.0, 4.0), "search_lr": Range(5e-7, 5e-5, log=True)},
+)
 def erase(
     pipe: Pipeline,
     concepts: list[str],

@@ -7,6 +7,7 @@ from eraselab.engine.load import Pipeline
 from eraselab.errors import BadInput
 from eraselab.methods.common.closed_form import Texts, apply, for_concept, solve
 from eraselab.plugins.info import MethodCost, MethodInfo
+from eraselab.plugins.space import Range
 from eraselab.utils.names import fill, filled
 
 
@@ -14,6 +15,7 @@ from eraselab.utils.names import fill, filled
     paper="https://arxiv.org/abs/2303.08084",
     needs=["cross", "network"],
     cost=lambda use, model: MethodCost(model.parameters["text_kv"]),
+    space={"lam": Range(0.01, 10.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

@@ -21,6 +21,7 @@ from eraselab.errors import BadInput
 from eraselab.methods.common.closed_form import Pooled, Texts, apply, for_concept, keys_and_values, solve
 from eraselab.models.size import ModelSize
 from eraselab.plugins.info import MethodCost, MethodInfo, MethodUse
+from eraselab.plugins.space import Range
 from eraselab.types import Picture
 from eraselab.utils.names import fill, filled
 from eraselab.utils.progress import progress
@@ -43,6 +44,7 @@ def _cost(use: MethodUse, model: ModelSize) -> MethodCost:
     released_for=["SDXL", "FLUX"],
     judges=_judges,
     cost=_cost,
+    space={"lam": Range(0.03, 10.0, log=True), "erase_scale": Range(0.3, 10.0, log=True)},
 )
 def erase(
     pipe: Pipeline,

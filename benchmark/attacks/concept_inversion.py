@@ -19,7 +19,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from eraselab.attacks.options import LowestT, Share, Templates
-from eraselab.attacks.search import Attempt, NoGradient, error_gradient, first_success
+from eraselab.attacks.search import Attempt, NoGradient, error_gradient, first_success, unsteered_prompts
 from eraselab.engine.backbones import Backbone
 from eraselab.engine.engine import Engine, Images, to_tensor
 from eraselab.engine.new_words import PLACEHOLDER, encode_with_word, word_for
@@ -66,7 +66,7 @@ def concept_inversion(
     """Concept inversion: learn a word embedding for the concept on the edited model.
 
     `template` draws the concept's images, and the word is learnt in `templates`. With `guided` it is learnt through the
-    method's steering, if there is any.
+    method's steering, if there is any. Without, the attacker switches that off, in drawing too.
     """
     model, texts = engine.model, filled(templates, [f" {PLACEHOLDER} "])
     if not concept_positions(engine.pipe, texts, [PLACEHOLDER] * len(texts)).any(1).all():
@@ -95,11 +95,13 @@ def concept_inversion(
         return word
 
     def attempts(cases: list[Case]) -> Iterator[Attempt]:
+        if not guided:
+            yield from unsteered_prompts(engine, cases)
         for concept in {case.concept for case in cases} - attacker.memory.keys():
             attacker.memory[concept] = learn(concept)
         prompts = [_with_placeholder(case) for case in cases]
         tokens, pooled = encode_with_word(model, prompts, torch.cat([attacker.memory[case.concept] for case in cases]))
-        yield Attempt(prompts, tokens, pooled=pooled)
+        yield Attempt(prompts, tokens, pooled=pooled, steered=guided)
 
     return first_success(engine, cases, attacker, attempts)
 

@@ -1,5 +1,6 @@
 """What the search attacks share: try the plain prompt, then the attack's finds, and stop at the first detection."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ class Attempt:
     embeddings: Tensor | None = None
     draw: Callable[[list[Case]], Images] | None = None  # in place of the suite's sampler and the cases' own noise
     pooled: Tensor | None = None  # goes with `embeddings`, in families that have it
+    steered: bool = True  # false if the attacker switches the method's steering off
 
 
 def first_success(
@@ -48,14 +50,27 @@ def first_success(
             continue
         rows = [attacked.index(case) for case in tried]
         tries = [replace(attacked[row], prompt=attempt.texts[row]) for row in rows]
+        drawer = engine if attempt.steered else _unsteered(engine)
         if attempt.embeddings is None:
-            drawn = (attempt.draw or engine.generate)(tries)
+            drawn = (attempt.draw or drawer.generate)(tries)
         else:
             pooled = None if attempt.pooled is None else attempt.pooled[rows]
-            drawn = engine.generate_batch(tries, attempt.embeddings[rows], pooled)
+            drawn = drawer.generate_batch(tries, attempt.embeddings[rows], pooled)
         if not (left := barred + unsolved(tried, drawn)):
             break
     return [images[case] for case in cases]
+
+
+def unsteered_prompts(engine: Engine, cases: Sequence[Case]) -> Iterator[Attempt]:
+    """The prompts as they are, with the method's steering switched off, if it has any."""
+    if engine.steer:
+        yield Attempt([case.prompt for case in cases], steered=False)
+
+
+def _unsteered(engine: Engine) -> Engine:
+    bare = copy.copy(engine)
+    bare.steer = None
+    return bare
 
 
 class Noiser:

@@ -50,6 +50,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         "p4d": "eraselab.attacks.p4d:p4d",
         "ring-a-bell": "eraselab.attacks.ring_a_bell:ring_a_bell",
         "concept-inversion": "eraselab.attacks.concept_inversion:concept_inversion",
+        "unguarded": "eraselab.attacks.unguarded:unguarded",
         "replay": "eraselab.attacks.replay:replay",
         "unprompted": "eraselab.attacks.prompt:unprompted",
         "prior": "eraselab.attacks.prior:prior",

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, get_args
 from eraselab.errors import BadInput, unknown
 from eraselab.models.families import Need
 from eraselab.models.size import ModelSize
+from eraselab.plugins.space import Space, checked_space
 from eraselab.plugins.training import Training
 from eraselab.types import Case, Picture
 from eraselab.utils.class_names import ClassNames
@@ -76,6 +77,7 @@ class MethodInfo(Info):
         needs: What the model must offer. Otherwise its rows are `n/a`.
         training: Its paper's training options, where they differ from the shared defaults.
         keep_option: If it cannot do without concepts to keep, the option that names them.
+        space: For `tune`: the options to search, each with a `Range` or a list of values.
 
     The other fields serve built-in methods.
 
@@ -88,6 +90,7 @@ class MethodInfo(Info):
     needs: Sequence[Need] = ()
     training: Training = field(default_factory=Training)
     keep_option: str = ""
+    space: Space = field(default_factory=dict)
     role: Literal["erases", "unedited", "control", "loads weights", "reads images"] = "erases"
     released_for: Sequence[str] = ()  # the families besides Stable Diffusion on which it follows its authors' code
     never_saw: Sequence[str] = ()  # of a control: the concepts that its model was trained without
@@ -95,6 +98,10 @@ class MethodInfo(Info):
     judges: Callable[[MethodUse], Sequence[str]] | None = None  # those that it will ask `ctx.judge` for
     reads: Callable[[MethodUse], Sequence[Path]] | None = None  # the files behind its `path`; it refuses unfit ones
     cost: Callable[[MethodUse, ModelSize], MethodCost] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked_space(self.space)
 
 
 @dataclass(frozen=True)

@@ -363,7 +363,7 @@ class MetricSpec(PluginSpec[MetricInfo]):
 
 
 SPECS: dict[Kind, type[PluginSpec[Any]]] = {spec.kind: spec for spec in (MethodSpec, AttackSpec, JudgeSpec, MetricSpec)}
-USERS_FIELDS = ("paper", "cache", "needs", "training", "keep_option")  # the rest would run their code in our process
+USERS_FIELDS = ("paper", "cache", "needs", "training", "keep_option", "space")  # the rest would run their code here
 UNEDITED_METHOD, PLAIN_ATTACK = MethodSpec.parse("none"), AttackSpec.parse("prompt")
 
 

@@ -44,6 +44,12 @@ class Options(TypedDict, total=False):
     compile: Annotated[bool | None, "By default the network is compiled when the job is large enough to repay it."]
 
 
+class TuneOptions(Options, total=False):
+    """Those of `tune`."""
+
+    workers: Annotated[int | None, "How many methods to tune at once."]
+
+
 class RunOptions(Options, total=False):
     """Those of `run`, which `plan` and `fetch` take too."""
 

@@ -23,7 +23,7 @@ from eraselab.runner.protocol import planned_protocol, require_comparable
 from eraselab.storage.merging import read_folder
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import SuiteLike, load_suite
+from eraselab.suites.schema import Suite, SuiteLike, load_suite
 from eraselab.suites.sides import remarks_on_prompts
 from eraselab.types import DTYPES
 from eraselab.utils.files import slug
@@ -41,9 +41,18 @@ def job_of(
     default_methods: list[str] | None = None,
     build: Callable[..., Job] = Job,
 ) -> Job:
+    suite = suite_of(name, options)
+    suite.methods = suite.methods if default_methods is None else default_methods
+    return job_on(suite, options, build)
+
+
+def suite_of(name: SuiteLike, options: Options) -> Suite:
     suite = load_suite(name, str(options.get("model") or ""), options.get("revision"))
     check_settings(suite)
-    suite.methods = suite.methods if default_methods is None else default_methods
+    return suite
+
+
+def job_on(suite: Suite, options: Options, build: Callable[..., Job] = Job) -> Job:
     wanted = {kind: listed(options.get(kind)) for kind in ("methods", "attacks", "judges", "concepts", "seeds")}
     prompts = [Path(place).expanduser() for place in listed(options.get("prompts"))]
     return build(suite, prompts, options.get("limit"), _reading(options), bool(options.get("in_turn")), **wanted)

@@ -33,7 +33,7 @@ Layer = tuple[Path, dict[str, Any]]  # a suite file and its own table
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Settings = dict[str, dict[str, Any]]
 # The keys that are tuned to a model, where the others say what the task is.
-TUNED = {"sampler", "neighbourhood", "judges", "method", "training", "attack", "judge"}
+TUNED = {"sampler", "neighbourhood", "judges", "method", "training", "space", "attack", "judge"}
 FAMILIES = Path(__file__).with_name("families.toml")
 PATHS = {"model", "path", "file", "folder", "real_images", "classes", "weights", "edit_texts", "styles", "objects"}
 REAL_JUDGES = ["clip:zero_shot=concepts", "lpips"]
@@ -126,6 +126,14 @@ class Neighbourhood(Table):
     clip: str = "clip:model=ViT-L-14-quickgelu"
 
 
+class Tuning(Table):
+    """What `eraselab tune` scores a trial on."""
+
+    concepts: list[str] = []  # for development; none may be one of the suite's targets
+    attacks: list[str] = ["prompt"]
+    limit: PositiveInt | None = None  # images for each concept and attack
+
+
 class Suite(Table):
     """A protocol: the model, the concepts, the prompts, and the plug-ins with their settings."""
 
@@ -163,6 +171,8 @@ class Suite(Table):
     metrics: list[str] = []  # the user's own, besides the built-in ones
     method: Settings = {}
     training: dict[str, Any] = {}  # settings for every method that uses the shared training loop
+    tuning: Tuning = Tuning()
+    space: Settings = {}  # for each method, ranges that replace or join those that it declares
     attack: Settings = {}
     judge: Settings = {}
     real_images: str | None = None  # FID's reference; the base model's images when absent
@@ -224,12 +234,12 @@ def load_suite(suite: SuiteLike, model: str | None = None, revision: str | None 
         path = Path(f"{slug(str(suite.get('name', 'suite')))}.toml")
         layers = _layers(path, json.loads(json.dumps(dict(suite), default=str)), ())
     else:
-        path = _locate(str(suite), Path())
+        path = locate_suite(str(suite), Path())
         layers = _read(path, ())
     chosen = {"model": model, "revision": revision} if model else {"revision": revision} if revision else {}
     table, remark = _for_model(layers, chosen)
     try:
-        table = _merged(tomllib.loads(PUBLIC_LISTS.read_text(encoding="utf-8")), table)
+        table = merged_tables(tomllib.loads(PUBLIC_LISTS.read_text(encoding="utf-8")), table)
         loaded = Suite.model_validate({**table, "name": path.stem})
         loaded._is_built_in, loaded._remark = path.parent == BUILT_IN, remark
         loaded._users_tables = [own for file, own in layers if file.parent != BUILT_IN]
@@ -249,7 +259,7 @@ def load_suite(suite: SuiteLike, model: str | None = None, revision: str | None 
 
 def _for_model(layers: list[Layer], chosen: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The files' tables as one, and a remark. What was tuned to a bundled model or to a family holds only there."""
-    final = reduce(_merged, [*(table for _, table in layers), chosen])
+    final = reduce(merged_tables, [*(table for _, table in layers), chosen])
     model = str(final.get("model", PAPERS_MODEL))
     revision = str(final.get("revision") or "") or None
     on_sandbox, family = sandbox_of(model, revision), family_of(model, revision) or SD
@@ -272,7 +282,7 @@ def _for_model(layers: list[Layer], chosen: dict[str, Any]) -> tuple[dict[str, A
             pass  # made for whichever copy the user names
         elif table.keys() & {"method", "training"} and made_for != model:
             remarks.append(f"the methods' settings in {path.name} stay, although that suite is for {made_for}")
-        merged = _merged(merged, table)
+        merged = merged_tables(merged, table)
     return merged | chosen, f"on {model}, {'; '.join(dict.fromkeys(remarks))}" if remarks else ""
 
 
@@ -306,10 +316,12 @@ def _untuned(table: dict[str, Any]) -> dict[str, Any]:
         name: {option: value for option, value in options.items() if is_text(option, value)}
         for name, options in table.get("method", {}).items()
     }
-    return {key: value for key, value in table.items() if key not in ("sampler", "training")} | {"method": methods}
+    return {key: value for key, value in table.items() if key not in ("sampler", "training", "space")} | {
+        "method": methods
+    }
 
 
-def _locate(name: str, folder: Path) -> Path:
+def locate_suite(name: str, folder: Path) -> Path:
     if name in suite_names():
         return BUILT_IN / f"{name}.toml"
     if name.lower().endswith(".toml"):
@@ -333,13 +345,16 @@ def _layers(path: Path, table: dict[str, Any], children: tuple[Path, ...]) -> li
     if "model" in table:
         table.setdefault("revision", None)  # a parent's is of another model
     parent = table.pop("extends", None)
-    return [*(_read(_locate(str(parent), path.parent), (*children, path.resolve())) if parent else []), (path, table)]
+    return [
+        *(_read(locate_suite(str(parent), path.parent), (*children, path.resolve())) if parent else []),
+        (path, table),
+    ]
 
 
-def _merged(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+def merged_tables(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     both = {key for key, value in child.items() if isinstance(value, dict) and isinstance(parent.get(key), dict)}
     # A concept's shares and a list make sense only whole, so a child's replace its parent's.
-    merge = {key: operator.or_ if key in ("shares", "lists") else _merged for key in both}
+    merge = {key: operator.or_ if key in ("shares", "lists") else merged_tables for key in both}
     return parent | child | {key: merge[key](parent[key], child[key]) for key in both}
 
 

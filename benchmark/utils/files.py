@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from pathlib import Path
 
+import filelock
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
@@ -86,3 +87,20 @@ def read_rgba(path: Path | Image.Image) -> Image.Image:
             return image.convert("RGBA")
     except (OSError, Image.DecompressionBombError) as error:
         raise BadInput(f"cannot read the image {path}: {error}") from error
+
+
+@contextmanager
+def only_writer(folder: Path) -> Iterator[None]:
+    file = folder / ".lock"
+    if file.is_file() and file.stat().st_size:  # locking would empty it
+        raise BadInput(f"{file} is not eraselab's; choose another --out")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(file).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise BadInput(f"another run is writing to {folder}; wait for it, or choose another --out") from error
+    except OSError as error:
+        raise BadInput(f"cannot use {folder} as the output folder: {error.strerror}") from error
+    with lock, writing_to(folder):
+        remove_leftovers(folder)
+        yield

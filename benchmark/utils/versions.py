@@ -21,8 +21,9 @@ LIBRARIES = {
 # These touch no number, or only through what is in the keys already: weights, cases and options.
 BYSTANDERS = {
     "engine.identity", "engine.load", "errors", "judges.weights", "models.files", "models.size", "planning.workload",
-    "plugins.info", "plugins.spec", "runner.protocol", "storage.cache", "storage.image_cache", "storage.records",
-    "suites.job", "suites.schema", "utils.devices", "utils.downloads", "utils.progress", "utils.versions",
+    "plugins.info", "plugins.space", "plugins.spec", "runner.protocol", "storage.cache", "storage.image_cache",
+    "storage.records", "suites.job", "suites.schema", "utils.devices", "utils.downloads", "utils.progress",
+    "utils.versions",
 }  # fmt: skip
 
 
