@@ -31,6 +31,10 @@ class Range:
         if self.log and self.low <= 0:
             raise BadInput(f"a logarithmic range must begin above 0, not at {self.low}")
 
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
 
 Space = Mapping[str, Range | list[Any]]  # a list holds the values to choose from
 
