@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
@@ -9,7 +10,7 @@ import lpips
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from eraselab.errors import BadInput
 from eraselab.judges.batches import Memo, in_batches, on_threads
@@ -17,6 +18,7 @@ from eraselab.judges.origins import LPIPS_BACKBONES, LPIPS_NET, LpipsNet
 from eraselab.judges.weights import frozen, loading, read_state_dict, weights_digest
 from eraselab.plugins.info import JudgeInfo
 from eraselab.types import Picture, Pixels, Scores, batches
+from eraselab.utils import winograd
 
 SMALLEST = {"alex": 31, "vgg": 16, "timm-vgg16": 16}
 
@@ -38,6 +40,8 @@ class Lpips:
         self.scoring = {"lpips": f"{net}, {size} px"}
         self.identity = f"lpips {net} {weights_digest(network)}, {size} px bilinear"
         self.network = frozen(network, device)
+        if device == "cpu":
+            _use_winograd(self.network.net)
         # An image's features take 2 MB at 64 px, and grow with its area.
         self.batch_size = max(1, (16 if device == "cpu" else 128) * 64**2 // size**2)
         # Every method is compared with the same references.
@@ -71,13 +75,37 @@ class Lpips:
 
         def features(batch: Tensor) -> Tensor:
             layers = self.network.net(self.network.scaling_layer(batch.permute(0, 3, 1, 2) / 127.5 - 1))
-            scaled = [
-                lpips.normalize_tensor(layer) * (head.model[-1].weight / layer[0, 0].numel()).sqrt()
-                for layer, head in zip(layers, self.network.lins, strict=True)
-            ]
-            return torch.cat([layer.permute(0, 2, 3, 1).flatten(1) for layer in scaled], dim=1)
+            return torch.cat(list(map(_scaled, layers, self.network.lins)), dim=1)
 
         return in_batches(features, prepare, images, self.device, self.batch_size)
+
+
+def _scaled(layer: Tensor, head: Any) -> Tensor:
+    """Each pixel's features at length 1, and then weighted by channel. It overwrites the layer."""
+    pixels = layer.permute(0, 2, 3, 1).flatten(1, 2)
+    pixels /= torch.linalg.vector_norm(pixels, dim=2, keepdim=True) + 1e-10
+    return pixels.mul_((head.model[-1].weight.flatten() / pixels.shape[1]).sqrt()).flatten(1)
+
+
+class _Winograd(nn.Module):
+    """Stands in for a convolution whose weights never change."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    @cached_property
+    def kernels(self) -> Tensor:
+        return winograd.evaluated(self.layer.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return winograd.convolve(x, self.kernels, self.layer.bias)
+
+
+def _use_winograd(backbone: nn.Module) -> None:
+    for name, layer in list(backbone.named_modules()):
+        if winograd.fits(layer) and layer.in_channels > 3:  # on the three colours it would save nothing
+            backbone.set_submodule(name, _Winograd(layer))
 
 
 def _network(net: str) -> Any:

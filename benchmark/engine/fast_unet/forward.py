@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eraselab.engine.fast_unet.kernels import Module, geglu, group_norm, linear, upsample
+from eraselab.engine.fast_unet.kernels import Module, convolve, geglu, group_norm, linear, upsample
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -97,11 +97,11 @@ def _repeated(x: Tensor, rows: int) -> Tensor:
 
 
 def _resnet(block: Module, x: Tensor, time: Tensor | None = None) -> Tensor:
-    h: Tensor = block.conv1(_activated(block.norm1, x))
+    h = convolve(block.conv1, _activated(block.norm1, x))
     if time is not None:
         shift = block.time_emb_proj(time)
         h += (shift if len(shift) == 1 else _repeated(shift, len(h)))[:, :, None, None]
-    h = block.conv2(_activated(block.norm2, h))
+    h = convolve(block.conv2, _activated(block.norm2, h))
     if block.conv_shortcut:
         x = linear(block.conv_shortcut, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
     return h.add_(x)

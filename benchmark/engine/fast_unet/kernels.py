@@ -7,11 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eraselab.utils import winograd
+
 Module = Any
 
 # Torch multiplies float32 matrices with MKL, which leaves an AMD core's AVX-512 unused. oneDNN, which runs its
 # convolutions, does not, and fuses what follows a product; but a call costs as much as this many multiplications.
 ONEDNN_FROM = 2**22
+# Winograd's convolution repays preparing its input from this many channels, and its kernels from this many pixels.
+WINOGRAD_CHANNELS, WINOGRAD_PIXELS = 128, 2048
 
 
 def linear(layer: Module, x: Tensor) -> Tensor:
@@ -33,6 +37,13 @@ def geglu(layer: Module, x: Tensor) -> Tensor:
         gate = F.gelu(_product(x, gate_weight, gate_bias))
     value = _product(x, value_weight, value_bias)
     return gate * value if torch.is_grad_enabled() else gate.mul_(value)
+
+
+def convolve(layer: Module, h: Tensor) -> Tensor:
+    """A 3x3 convolution."""
+    if _suits_winograd(layer, h):
+        return winograd.convolve(h, winograd.evaluated(layer.weight), layer.bias)
+    return layer(h)
 
 
 def group_norm(norm: Module, h: Tensor) -> Tensor:
@@ -70,6 +81,14 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _is_eager_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def _suits_winograd(layer: Module, h: Tensor) -> bool:
+    if not (_is_eager_cpu(h) and h.dtype == torch.float32 and winograd.fits(layer)):
+        return False
+    plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or layer._forward_hooks)
+    wide = min(layer.in_channels, layer.out_channels) >= WINOGRAD_CHANNELS
+    return plain and wide and h.numel() // layer.in_channels >= WINOGRAD_PIXELS
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
