@@ -39,7 +39,10 @@ def count_draws(workload: Workload, model: ModelSize) -> dict[str, Draws]:
     drawing = [method for method in job.methods[1:] if method.info.role != "reads images" and not job.why_not(method)]
     for target in (None, *workload.targets):
         for purpose, draws in _of_model(workload, target):
-            totals[purpose] += sum([draws] * (len(drawing) if target else 1), Draws())
+            for method in drawing if target else job.methods[:1]:
+                # Another seed of an untrained method may well give the same model, whose images are stored.
+                may_repeat = method.seed > job.seeds[0] and not method.trains
+                totals[purpose] += replace(draws, fewest=0) if may_repeat else draws
     for target in workload.targets:
         for method in (method for method in job.methods[1:] if not job.why_not(method)):
             if workload.references and job.sensitive and method.info.role == "reads images":

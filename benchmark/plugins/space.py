@@ -31,6 +31,9 @@ class Range:
         if self.log and self.low <= 0:
             raise BadInput(f"a logarithmic range must begin above 0, not at {self.low}")
 
+    def __str__(self) -> str:
+        return f"{self.low:g}..{self.high:g}"
+
     @property
     def is_whole(self) -> bool:
         return isinstance(self.low, int) and isinstance(self.high, int)

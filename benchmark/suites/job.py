@@ -214,7 +214,7 @@ class Job:
     def _choose(self, spec_type: type[S], wanted: Iterable[Wanted]) -> list[S]:
         kind = spec_type.kind
         settings: Settings = getattr(self.suite, kind)
-        for label in settings:
+        for label in (*settings, *(self.suite.space if spec_type is MethodSpec else ())):
             name = label.partition(":")[0]
             is_users = ".py" in label or (name != label and has_module(name))
             if not (name in BUILT_IN[kind] or is_users or name in locations(kind)):
