@@ -1,5 +1,7 @@
 """The command line: it parses, calls the Python API and prints."""
 
+import atexit
+import gc
 import inspect
 import io
 import logging
@@ -52,7 +54,7 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "dtype": (str, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")),
     "batch_size": (int, Option(help="Default: chosen from free memory.")),
     "compile": (bool, Option(help="Default: compile the UNet when the job is large enough to repay it.")),
-    "workers": (int, Option(help="Spread the work over this many Ray workers.")),
+    "workers": (int, Option(help="Processes to share the work. Default: on a CPU, as many as pay.")),
     "ray_address": (str, Option(help="Join this Ray cluster instead of starting one.")),
     "keep_images": (bool, Option("--keep-images", help="Store every image, however many there are.")),
 }
@@ -230,6 +232,7 @@ def _print_csv(table: Any) -> None:
 def main() -> None:
     """Exit code 1 means a regression, so no other error may end with it, as an uncaught one would."""
     reuse_freed_memory()
+    atexit.register(gc.freeze)  # else Python's last searches for garbage take a second
     server.caller_is_ours = "torch" not in sys.modules
     if sys.__stdout__ and sys.stdout is sys.__stdout__:  # "replace" is for a terminal that lacks arrows
         sys.stdout = _Output(sys.__stdout__.buffer, sys.__stdout__.encoding, errors="replace")

@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -107,6 +107,10 @@ class Guest:
         theirs.enter(self._channel)
         reuse_freed_memory()
         return os.getpid()
+
+    def hand_over(self, serve: Callable[..., NoReturn], *arguments: Any) -> None:
+        """Give this process to another use than a method's."""
+        serve(self._channel, *arguments)
 
     def read(self, code: UserCode) -> tuple[dict[str, Any], MethodInfo, dict[str, bytes]]:
         options, info = _loaded(code).read_here()

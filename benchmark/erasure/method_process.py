@@ -16,6 +16,7 @@ from eraselab.erasure.erased_model import ErasedModel
 from eraselab.erasure.method_guest import Applied, Assignment
 from eraselab.erasure.model_host import ModelHost
 from eraselab.plugins.isolation.process import Process
+from eraselab.plugins.isolation.server import server
 from eraselab.plugins.spec import AttackSpec, JudgeSpec
 from eraselab.storage.cache import one_run_key
 from eraselab.types import Case, Pixels
@@ -26,7 +27,7 @@ class MethodProcess(Process):
     """Its public methods, apart from `apply`, `draw` and `rest`, are what the other process may ask of this one."""
 
     def __init__(self, host: ModelHost, ctx: Context, judge: Callable[[str], JudgeSpec]) -> None:
-        super().__init__(on_cpu=host.device.type == "cpu")
+        super().__init__(server(on_cpu=host.device.type == "cpu"))
         self._host, self._ctx, self.judge = host, ctx, judge
         self._weights: Weights = {}
         self._attackers: list[Attacker | None] = []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from eraselab.models.files import locate_model
+from eraselab.models.files import locate_model, where
 from eraselab.suites.job import Job, with_files
 from eraselab.suites.lists import lists_used
 from eraselab.suites.schema import NameList, PromptSet, Suite
@@ -43,6 +43,13 @@ def downloads_for(job: Job) -> list[Download]:
 def fetch_downloads(job: Job) -> list[Download]:
     """Download what is not cached. One error names all that cannot be had, each on a line."""
     return _fetch(_prompt_files([*job.prompt_sets, *job.lists]) + _weights(job))
+
+
+def weight_places(job: Job) -> list[Path]:
+    """The files and folders on this machine that the job's models and judges are loaded from."""
+    local = [where(origin.model, origin.revision) for origin in (job.suite, job.suite.sources) if origin.model]
+    local += [origin for origin in _judges_origins(job) if isinstance(origin, Path)]
+    return local + [remote.fetch() for remote in _weights(job) if remote.is_cached()]
 
 
 def job_to_fetch(
@@ -113,9 +120,12 @@ def _of_model(model: str, revision: str | None) -> list[Remote]:
 
 
 def _of_judges(job: Job) -> list[Remote]:
+    return [origin for origin in _judges_origins(job) if not isinstance(origin, Path)]
+
+
+def _judges_origins(job: Job) -> list[Path | Remote]:
     judges = job.judges + job.helper_judges()
-    origins = (origin for judge in judges if judge.info.weights for origin in judge.info.weights(judge.options))
-    return [origin for origin in origins if not isinstance(origin, Path)]
+    return [origin for judge in judges if judge.info.weights for origin in judge.info.weights(judge.options)]
 
 
 def _without_prompt_files(suite: Suite) -> Suite:

@@ -1,5 +1,6 @@
 """How many images a run draws, and how many denoising steps that takes. Loads nothing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -106,6 +107,17 @@ def _by_method(job: Job, method: MethodSpec, target: Target, model: ModelSize) -
     cost = method_cost(job, method, target, model)
     probes = int(method.is_built_in and method.is_cached and not method.info.only_weights)  # see `erasing.cached`
     return _plain(job, cost.images, cost.most_images) + _plain(job, probes)
+
+
+def edit_steps(job: Job, method: MethodSpec, target: Target, model: ModelSize) -> float:
+    """Roughly how long an edit takes, in guided sampling steps. A user's is taken to be long."""
+    if job.why_not(method) or (method.is_built_in and not method.is_cached):
+        return 0
+    if not method.is_built_in:
+        return math.inf
+    cost, options = method_cost(job, method, target, model), method.all_options
+    examples = (cost.steps or options["steps"]) * options["batch"] if method.trains else 0
+    return examples * (1 + GRADIENT_STEP) + cost.images * job.suite.sampler.steps
 
 
 def method_cost(job: Job, method: MethodSpec, target: Target, model: ModelSize) -> MethodCost:

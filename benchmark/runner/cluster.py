@@ -1,82 +1,64 @@
 """Spreads a run over Ray. Workers call the same functions as the serial runner, and share its store."""
 
 import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from eraselab.allocator import reuse_freed_memory
 from eraselab.errors import BadInput, EraselabError, one_line
 from eraselab.planning.workload import Workload
-from eraselab.runner.worker import Setup, Worker
+from eraselab.runner.pool import Actor, Pool, Task
+from eraselab.runner.worker import Setup
 from eraselab.utils.progress import console
 
-T = TypeVar("T")
 
+class RayActor(Actor):
+    """One that Ray may start again."""
 
-class Actor:
-    """One worker's process, which keeps its worker, and so its loaded and compiled model, for the whole run."""
+    _begun: object = None  # the workload that it has heard of
 
-    def __init__(self, setup: Setup, threads: int | None, workers: int) -> None:
-        torch.set_num_threads(threads or torch.get_num_threads())
-        reuse_freed_memory()
-        self._setup, self._workers, self._begun = setup, workers, False
-
-    @cached_property
-    def _worker(self) -> Worker:
-        return Worker(self._setup)
-
-    def work(self, workloads: list[Any], function: Callable[..., Any], *task: Any) -> Any:
+    def work_on_ray(self, workloads: list[Any], function: Callable[..., Any], *task: Any) -> Any:
         """Every task names the workload, once there is one, because an actor that died starts again without it."""
         import ray
 
         try:
-            if workloads and not self._begun:
-                self._worker.begin(ray.get(workloads[0]), self._workers)
-                self._begun = True
-            return function(self._worker, *task)
+            if workloads and self._begun != workloads[0]:
+                self.begin(ray.get(workloads[0]))
+                self._begun = workloads[0]
+            return self.work(function, *task)
         except EraselabError as error:
             return error  # raised again by the driver, without Ray's traceback
 
 
-class RayWorkers:
+class RayWorkers(Pool):
     """An actor for each GPU, or without GPUs as many as are asked for."""
 
     def __init__(self, ray: Any, setup: Setup, count: int | None, is_local: bool) -> None:
         resources = ray.cluster_resources()
         gpus = 0 if setup.device == "cpu" else int(resources.get("GPU", 0))
         room = min(gpus or int(resources["CPU"]), int(resources["CPU"]))
-        self.count = min(count or room, room)
+        super().__init__(setup, min(count or room, room))
         if self.count < (count or 0):
             console.print(f"using {self.count} of {count} workers: one for each {'GPU' if gpus else 'core'}")
         threads = max(1, torch.get_num_threads() // self.count) if is_local else None
         # An actor that dies starts again, and finds what was finished of its task in the store.
-        actor = ray.remote(num_cpus=1, num_gpus=min(1, gpus), max_restarts=-1, max_task_retries=3)(Actor)
+        actor = ray.remote(num_cpus=1, num_gpus=min(1, gpus), max_restarts=-1, max_task_retries=3)(RayActor)
         self._ray, self._actors = ray, [actor.remote(setup, threads, self.count) for _ in range(self.count)]
         self._workloads: list[Any] = []
 
     def begin(self, workload: Workload) -> None:
         self._workloads = [self._ray.put(workload)]  # in a list, so that Ray does not unpack it for every task
 
-    def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
-        waiting, idle, started, running = deque(tasks), deque(self._actors), deque[Any](), dict[Any, Any]()
-        while waiting or started:
-            while waiting and idle:
-                started.append(idle[0].work.remote(self._workloads, function, *waiting.popleft()))
-                running[started[-1]] = idle.popleft()
-            (finished,), _ = self._ray.wait(list(running))
-            idle.append(running.pop(finished))
-            while started and started[0] not in running:
-                yield self._result(started.popleft())
+    def _submit(self, worker: int, task: Task) -> Future[Any]:
+        return self._actors[worker].work_on_ray.remote(self._workloads, task.function, *task.arguments).future()
 
-    def _result(self, reference: Any) -> Any:
+    def _result(self, future: Future[Any]) -> Any:
         try:
-            result = self._ray.get(reference)
+            result = future.result()
         except self._ray.exceptions.RayError as error:
             raise EraselabError(f"a worker kept failing ({one_line(error)}); finished work is kept") from error
         if isinstance(result, EraselabError):

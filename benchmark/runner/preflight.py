@@ -1,7 +1,6 @@
 """Finds what is wrong with a job before any model loads."""
 
 import os
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -20,6 +19,7 @@ from eraselab.storage.case_folders import SourceFolder
 from eraselab.suites.job import Job
 from eraselab.suites.schema import Suite
 from eraselab.suites.sides import check_sides, no_prompts
+from eraselab.utils.imports import import_quickly
 
 
 def check_choices(job: Job) -> None:
@@ -27,7 +27,7 @@ def check_choices(job: Job) -> None:
     locate_model(job.suite.model, job.suite.revision)
     if can_fork() and not all(method.is_built_in for method in job.methods):
         server()  # it imports torch in the background, while this process does the same
-        import_module("eraselab.runner.worker")
+        import_quickly("eraselab.runner.worker")
     for specs in (job.attacks, job.judges, job.methods):
         for spec in specs:
             _ = spec.options  # reading them checks them
@@ -76,8 +76,13 @@ def check_workers(workers: int | None, address: str | None) -> None:
         raise BadInput(f"there must be at least 1 worker, not {workers}")
     if address == "local":
         raise BadInput("for workers on this machine, give --workers without --ray-address")
-    if (address or (workers or 1) > 1) and not find_spec("ray"):
-        raise BadInput("several workers need Ray: install eraselab with its [ray] extra")
+    if address:
+        require_ray()
+
+
+def require_ray() -> None:
+    if not find_spec("ray"):
+        raise BadInput("several GPUs or machines need Ray: install eraselab with its [ray] extra")
 
 
 def check_folder(folder: Path) -> None:

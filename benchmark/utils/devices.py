@@ -3,9 +3,11 @@
 import gc
 import random
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -51,10 +53,17 @@ def device_name(device: torch.device) -> str:
 def free_memory(device: torch.device) -> int:
     """The bytes that this process can still take there. Apple's GPU shares the main memory."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return min(int(psutil.virtual_memory().available), _container_limit())
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def _container_limit() -> int:
+    """Inside a container, the system reports the whole machine's memory."""
+    with suppress(OSError, ValueError):  # "max" stands for no limit
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    return sys.maxsize
 
 
 def release_memory(device: torch.device) -> None:

@@ -18,7 +18,7 @@ class Channel:
     """The other side calls the methods of `served` by name."""
 
     def __init__(self, connection: Connection, served: object) -> None:
-        self._connection, self._served, self._sending = connection, served, threading.Lock()
+        self._connection, self.served, self._sending = connection, served, threading.Lock()
         self.interrupted = False  # then the other side is still at work
 
     @property
@@ -50,7 +50,7 @@ class Channel:
                 case "error":
                     raise content
                 case "tell":
-                    getattr(self._served, name)(*content)
+                    getattr(self.served, name)(*content)
                 case "call":
                     self._answer(name, content)
 
@@ -59,7 +59,7 @@ class Channel:
 
     def _answer(self, name: str, arguments: tuple[Any, ...]) -> None:
         try:
-            answer = getattr(self._served, name)(*arguments)
+            answer = getattr(self.served, name)(*arguments)
         except (Exception, SystemExit) as error:
             self._send("error", name, portable(error))
         else:

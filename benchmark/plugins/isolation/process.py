@@ -12,7 +12,7 @@ import psutil
 from eraselab.errors import BadInput
 from eraselab.plugins.info import MethodInfo
 from eraselab.plugins.isolation.channel import Channel, Closed
-from eraselab.plugins.isolation.server import server
+from eraselab.plugins.isolation.server import Server, server
 from eraselab.plugins.isolation.surroundings import Surroundings
 from eraselab.plugins.isolation.user_code import UserCode
 
@@ -22,8 +22,8 @@ PATIENCE = 10  # seconds for a process to end by itself
 class Process:
     """It shares our working directory and environment, and prints and reads through us, as `breakpoint()` needs."""
 
-    def __init__(self, on_cpu: bool = True) -> None:
-        self._server = server(on_cpu)
+    def __init__(self, started: Server) -> None:
+        self._server = started
         self.channel = Channel(self._server.connect(), self)
         self._process = psutil.Process(self.channel.call("enter", Surroundings()))
 
@@ -56,7 +56,7 @@ class Process:
 
 def read_elsewhere(code: UserCode, name: str) -> tuple[dict[str, Any], MethodInfo, dict[str, bytes]]:
     """Import a user's method in another process. Returns its checked options, its description and its files."""
-    with Process() as process:
+    with Process(server()) as process:
         try:
             return process.channel.call("read", code)
         except Closed as error:

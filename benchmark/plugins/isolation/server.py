@@ -12,12 +12,12 @@ import subprocess
 import sys
 import threading
 from functools import cached_property
-from importlib import import_module
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import NoReturn
 
 from eraselab.errors import EraselabError
+from eraselab.utils.imports import import_quickly
 
 KEY_BYTES = 32
 caller_is_ours = False  # true in the command line, where nothing has run that a fork of the caller could inherit
@@ -32,7 +32,7 @@ class Server:
         (theirs_in, self._to), (self._from, theirs_out) = os.pipe(), os.pipe()
         os.write(self._to, self._key)
         if forks and caller_is_ours:  # which saves importing everything a second time
-            import_module("eraselab.erasure.method_guest")
+            import_quickly("eraselab.erasure.method_guest")
             if os.fork() == 0:
                 os.close(self._to)
                 os.dup2(theirs_in, 0)
@@ -62,6 +62,10 @@ class Server:
             _forking.clear()  # the next method gets a new one
             raise EraselabError(f"cannot start a process for the method ({error})") from error
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another process can connect to it too."""
+        return {"_key": self._key, "_address": self._address}
+
 
 def can_fork() -> bool:
     """A fork is safe only on Linux, and it could not use an NVIDIA card."""
@@ -77,6 +81,12 @@ def server(on_cpu: bool = True) -> Server:
         _forking.append(Server(forks=True))
         caller_is_ours = False  # from here on it computes
     return _forking[0]
+
+
+def adopt(callers: Server) -> None:
+    """In a worker: start methods' processes as its caller does."""
+    global caller_is_ours
+    _forking[:], caller_is_ours = [callers], False
 
 
 def _end_with_caller() -> None:
@@ -104,7 +114,7 @@ def main(forks: bool) -> NoReturn:
     key, announcement = os.read(0, KEY_BYTES), os.dup(1)
     os.dup2(2, 1)
     _end_with_caller()
-    import_module("eraselab.erasure.method_guest")
+    import_quickly("eraselab.erasure.method_guest")
     gc.freeze()  # a fork then neither copies nor searches all that was imported
 
     # On Linux the socket needs no file, whose path could be too long, and which would be left behind.
