@@ -4,8 +4,9 @@ Start with `help(eraselab.run)`. To add a method, attack, judge or metric, see `
 and `MetricInfo`.
 """
 
-import importlib
 import typing
+
+from eraselab.utils.imports import import_quickly
 
 __version__ = "0.1.0"
 
@@ -73,7 +74,7 @@ if typing.TYPE_CHECKING:
 def __getattr__(name: str) -> typing.Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"eraselab.{home}"), name)
+            return getattr(import_quickly(f"eraselab.{home}"), name)
     raise AttributeError(f"module 'eraselab' has no attribute {name!r}")
 
 

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-import filelock
 import numpy as np
 import pandas as pd
 
@@ -19,14 +18,14 @@ from eraselab.planning.plan import Plan
 from eraselab.plugins.spec import JudgeSpec, Wanted
 from eraselab.report.published.figures import names_published
 from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, listed, verb
-from eraselab.runner.request import check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.request import check_device, check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.whole_run import finished_run, only_writer
 from eraselab.storage import cache
 from eraselab.storage.case_folders import file_name, model_of_images
-from eraselab.storage.history import History, replaced_models
+from eraselab.storage.history import replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
 from eraselab.suites.schema import Sampler, SuiteLike, load_suite
-from eraselab.utils.files import remove_leftovers, writing_to
 from eraselab.utils.progress import console
 
 if TYPE_CHECKING:
@@ -55,30 +54,14 @@ def run(suite: SuiteLike = "sandbox", *, show: bool = False, **options: Unpack[R
         >>> board[["method", "acc_e", "acc_p"]]
     """
     planned, folder, baselines = plan_of(suite, options, job_to_fetch)
-    job, workers, ray_address = planned.job, options.get("workers"), options.get("ray_address")
-    if not ray_address:  # a cluster's own nodes have the cards and the downloads
-        require_gpu_for_days(planned, options)
-        fetch_downloads(job)
-    setup, metrics = setup_of(job, options, folder, bool(options.get("keep_images"))), metrics_of(job, options)
+    job, theirs = planned.job, [record for records in baselines for record in records]
     from eraselab.report.build import rebuild
-    from eraselab.runner.loop import OneWorker, run_job
-    from eraselab.utils.devices import own_random_state
 
-    with _only_writer(folder), own_random_state():
-        history = History(folder, job.suite.name)
-        history.begin((attack.label, method.label) for method in job.methods for attack in job.attacks)
-        if ray_address or (workers or 1) > 1:
-            from eraselab.runner.cluster import ray_workers
-
-            with ray_workers(setup, workers, ray_address) as many:
-                finished = run_job(setup, many, history, baselines)
-        else:
-            finished = run_job(setup, OneWorker(setup), history, baselines)
-        theirs = [record for records in baselines for record in records]
-        board = _shown(rebuild(theirs, folder, metrics=metrics, own={record.path for record in finished.records}), show)
+    with finished_run(planned, options, folder, baselines) as (own, tracebacks):
+        board = _shown(rebuild(theirs, folder, metrics=metrics_of(job, options), own=own), show)
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
-    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": finished.tracebacks}
+    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": tracebacks}
     return board
 
 
@@ -97,7 +80,10 @@ def plan(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Data
     Example:
         >>> print(*eraselab.plan("characters", methods="uce").attrs["totals"], sep="\\n")
     """
-    return plan_of(suite, options)[0].table(options.get("compile"))
+    planned = plan_of(suite, options)[0]
+    if not options.get("ray_address"):
+        check_device(options)
+    return planned.table(options.get("compile"))
 
 
 @verb
@@ -111,7 +97,7 @@ def fetch(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Dat
     Example:
         >>> eraselab.fetch("imagenette")["bytes"].sum()
     """
-    job = plan_of(suite, {**options, "device": None}, job_to_fetch)[0].job  # the card may be another machine's
+    job = plan_of(suite, options, job_to_fetch)[0].job
     rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
 
@@ -210,7 +196,7 @@ def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
     folder = Path(folder).expanduser()
     if not (folder / "store").is_dir():
         raise BadInput(f"{folder} holds no store; give the --out folder of an `eraselab run`")
-    with _only_writer(folder):
+    with only_writer(folder):
         freed = list(cache.clean(folder, () if everything else replaced_models(folder), everything))
     return pd.DataFrame([(k, sum(n for kind, n in freed if kind == k)) for k in cache.KINDS], columns=["kind", "bytes"])
 
@@ -345,6 +331,7 @@ def speed(
         raise BadInput(f"there must be at least 1 image, not {images}")
     job = job_of("sandbox", options)
     check_job(job, options)
+    check_device(options)
     setup = setup_of(job, options)
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
@@ -383,12 +370,14 @@ def _exit_code(rows: pd.DataFrame) -> int:
 @contextmanager
 def _worker(job: Job, options: Options, draws_cases: bool = False) -> Iterator["Worker"]:
     check_job(job, options)
+    check_device(options)
     require_gpu_for_days(Plan(job), options, draws_cases)
+    setup = setup_of(job, options)
     from eraselab.runner.worker import Worker
     from eraselab.utils.devices import own_random_state
 
     with own_random_state():
-        worker = Worker(setup_of(job, options))
+        worker = Worker(setup)
         console.print(f"running on {worker.running}")
         yield worker
 
@@ -407,20 +396,3 @@ def _erased(job: Job, options: Options, draws_cases: bool = False) -> Iterator[t
             console.print(remark)
         with model:
             yield worker, model
-
-
-@contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    file = folder / ".lock"
-    if file.is_file() and file.stat().st_size:  # locking would empty it
-        raise BadInput(f"{file} is not eraselab's; choose another --out")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(file).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise BadInput(f"another run is writing to {folder}; wait for it, or choose another --out") from error
-    except OSError as error:
-        raise BadInput(f"cannot use {folder} as the output folder: {error.strerror}") from error
-    with lock, writing_to(folder):
-        remove_leftovers(folder)
-        yield

@@ -15,6 +15,7 @@ from typing import Any
 from eraselab.errors import unknown
 from eraselab.plugins.isolation.user_code import is_users
 from eraselab.utils.files import digest
+from eraselab.utils.imports import import_quickly
 
 _brought_along: list[str] = []  # the user's modules that the latest import added
 
@@ -34,7 +35,7 @@ def import_plugin(origin: str, alone: bool) -> Any:
         with _searching(Path.cwd(), alone):
             module = import_module(place)
     else:
-        module = import_module(place)
+        module = import_quickly(place)
     try:
         return attrgetter(attribute)(module)
     except AttributeError:

@@ -205,6 +205,11 @@ class MethodSpec(PluginSpec[MethodInfo]):
             code.options, code.info = self.read_here()
         return code
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Once a function is packed in `code`, a worker has no use for it, and may be unable to import it."""
+        is_packed = "code" in vars(self) and not isinstance(self.origin, str)
+        return super().__getstate__() | ({"origin": None} if is_packed else {})
+
     def read_here(self) -> tuple[dict[str, Any], MethodInfo]:
         """Its options and description, by importing it into this process."""
         options = self._checked((self.training if takes_training(self.outline) else {}) | self.given)

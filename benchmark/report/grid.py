@@ -4,6 +4,7 @@ import io
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
 
@@ -88,9 +89,8 @@ def overview(attacks: Sequence[Sequence[Strip]]) -> list[Strip]:
 
 
 def write_grid(columns: Sequence[Strip], methods: Sequence[str], path: Path) -> None:
-    from matplotlib import get_data_path  # slow to import, and wanted only for its font
-
-    fonts = Path(get_data_path(), "fonts", "ttf")
+    # Without importing matplotlib, which is slow, and wanted only for its fonts.
+    fonts = Path(str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf")))
     bold, small = (
         ImageFont.truetype(fonts / "DejaVuSans-Bold.ttf", 18),
         ImageFont.truetype(fonts / "DejaVuSans.ttf", 14),

@@ -51,7 +51,7 @@ class RunOptions(Options, total=False):
     metrics: Annotated[Plugins, 'Metrics of your own for the tables, as "my.py:name" or functions.']
     out: Annotated[Place | None, "The run's folder, by default runs/SUITE. Running again resumes."]
     against: Annotated[Place | Sequence[Place] | None, "Folders of stored scores to rank beside."]
-    workers: Annotated[int | None, "Spread the work over this many Ray workers."]
+    workers: Annotated[int | None, "Processes to share the work. By default one, or on a CPU as many as pay."]
     ray_address: Annotated[str | None, "Join this Ray cluster instead of starting one."]
     keep_images: Annotated[bool | None, "Store every image, however many there are."]
 

@@ -5,24 +5,35 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from typing import Any, Protocol, TypeVar
 
 from eraselab.metrics.images import UNEDITED
 from eraselab.planning.workload import Workload
+from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.protocol import Facts, is_outdated, protocol_of, require_comparable, still_holds
 from eraselab.runner.recording import record_of
-from eraselab.runner.worker import Setup, Worker
+from eraselab.runner.worker import Outcome, Setup, Worker
 from eraselab.storage.history import History
 from eraselab.storage.records import Record, record_paths
-from eraselab.suites.job import Job
 from eraselab.types import Target
 from eraselab.utils.progress import console, progress
 
 T = TypeVar("T")
 
 
+@dataclass
+class Evaluated:
+    """One erased model's outcomes by attack, and how long workers spent on it."""
+
+    method: MethodSpec
+    target: Target
+    outcomes: dict[str, Outcome]
+    seconds: float
+
+
 class Workers(Protocol):
-    """Where the tasks run: in this process, or on Ray."""
+    """Where the tasks run: in this process, or in a `Pool` of others."""
 
     count: int
 
@@ -32,6 +43,10 @@ class Workers(Protocol):
 
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         """`function(worker, *task)` for each task, in order."""
+        ...
+
+    def evaluate(self, methods: Sequence[MethodSpec], targets: Sequence[Target]) -> Iterator[Evaluated]:
+        """`Worker.evaluate` for each method and target, as they finish. The first method is the unedited model."""
         ...
 
 
@@ -49,6 +64,12 @@ class OneWorker:
     def map(self, function: Callable[..., T], tasks: Iterable[tuple[Any, ...]]) -> Iterator[T]:
         return (function(self._worker, *task) for task in tasks)
 
+    def evaluate(self, methods: Sequence[MethodSpec], targets: Sequence[Target]) -> Iterator[Evaluated]:
+        for method, target in product(methods, targets):
+            started = time.perf_counter()
+            outcomes = self._worker.evaluate(method, target)
+            yield Evaluated(method, target, outcomes, time.perf_counter() - started)
+
 
 @dataclass
 class Finished:
@@ -61,7 +82,7 @@ class Finished:
 def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequence[list[Record]] = ()) -> Finished:
     """`baselines` holds the records of each folder that the run is to be ranked against."""
     job, finished = setup.job, Finished()
-    (facts,) = workers.map(Worker.describe, [()])
+    facts, *_ = workers.map(Worker.describe, [()] * workers.count)  # so that all load at once
     console.print(f"running on {facts.running}" + (f", as do {workers.count - 1} more" if workers.count > 1 else ""))
     targets = list(workers.map(Worker.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
     workload = Workload(job, targets, facts.sampler["size"], facts.references, setup.keep_images)
@@ -70,18 +91,11 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
         require_comparable(job.suite.name, protocols, theirs)
     _review(history, workload, facts)
     workers.begin(workload)
-    if workers.count > 1:
-        _fill_store_in_parallel(job, workers, targets)
 
-    results = workers.map(Worker.evaluate, [(method, target) for method in job.methods for target in targets])
     with progress("edited models", (len(job.methods) - 1) * len(targets)) as advance:
-        for number, method in enumerate(job.methods):
-            started, outcomes = time.perf_counter(), {}
-            for target in targets:
-                outcomes[target] = next(results)
-                advance(1 if number else 0)
+        for method, models in _whole_methods(workers.evaluate(job.methods, targets), len(targets), advance):
             for attack in job.attacks:
-                by_target = {target: outcomes[target][attack.label] for target in targets}
+                by_target = {target: models[target].outcomes[attack.label] for target in targets}
                 record, pictures = record_of(workload, method, attack, protocols[attack.label], facts, by_target)
                 for old, folder in history.add(record, pictures):
                     console.print(f"the earlier row of {old.method} under {old.attack} is now in {folder}")
@@ -89,8 +103,21 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
                 if tracebacks := [outcome.traceback for outcome in by_target.values() if outcome.traceback]:
                     finished.tracebacks.setdefault(method.label, tracebacks[0])
             seed = f", seed {method.seed}" if len(job.seeds) > 1 and method.takes_seeds else ""
-            console.print(f"{method.label}{seed}: finished in {time.perf_counter() - started:.0f} s")
+            console.print(f"{method.label}{seed}: finished in {sum(m.seconds for m in models.values()):.0f} s")
     return finished
+
+
+def _whole_methods(
+    models: Iterable[Evaluated], targets: int, advance: Callable[[int], None]
+) -> Iterator[tuple[MethodSpec, dict[Target, Evaluated]]]:
+    """Each method, as soon as it has been through all the targets."""
+    begun: dict[tuple[str, int], dict[Target, Evaluated]] = {}
+    for model in models:
+        method = model.method
+        begun.setdefault(key := (method.label, method.seed), {})[model.target] = model
+        advance(method.label != UNEDITED)
+        if len(begun[key]) == targets:
+            yield method, begun.pop(key)
 
 
 def _review(history: History, workload: Workload, facts: Facts) -> None:
@@ -116,13 +143,3 @@ def _review(history: History, workload: Workload, facts: Facts) -> None:
             folder = history.set_aside(record)
             console.print(f"{record.method} under {record.attack} had another protocol: moved to {folder}")
     history.mark_outdated(r.method for r in history.records() if r.method != UNEDITED and is_outdated(r, job))
-
-
-def _fill_store_in_parallel(job: Job, workers: Workers, targets: list[Target]) -> None:
-    """Spread the drawing and judging of single models over all workers. The run proper then finds it in the store."""
-    none, *others = job.methods
-    models = [(method, target) for method in others if method.is_cached and method.is_built_in for target in targets]
-    list(workers.map(Worker.store_scores, [(none, None, part, workers.count) for part in range(workers.count)]))
-    if (parts := workers.count // max(1, len(models))) > 1:
-        list(workers.map(Worker.store_erased, models))
-        list(workers.map(Worker.store_scores, [(*model, part, parts) for model in models for part in range(parts)]))

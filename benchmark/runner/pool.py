@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -89,10 +89,10 @@ class Pool(ABC):
             yield result
 
     def evaluate(self, methods: Sequence[MethodSpec], targets: Sequence[Target]) -> Iterator[Evaluated]:
-        seconds = Counter[object]()
+        seconds = defaultdict[object, float](float)
         for task in self._finish(self._tasks(methods, targets)):
             method, target = task.arguments[:2]
-            seconds[key := (method.label, method.seed)] += task.seconds  # type: ignore[assignment]
+            seconds[key := (method.label, method.seed)] += task.seconds
             if task.function is Worker.evaluate:
                 outcomes, task.result = task.result, None
                 yield Evaluated(method, target, outcomes, seconds.pop(key))

@@ -58,7 +58,7 @@ class Receipt:
                 aside.write_text(json.dumps([self._inputs, self._outputs(paths), paths]))
 
     def _outputs(self, paths: list[str]) -> str:
-        """The results by their content. An earlier run's row may have been outdated by a file that is not this run's."""
+        """The results by their content. Another run's row may have been outdated by a file of its own."""
         scores = [(file, file_digest(file)) for file in _files(self._folder / "scores")]
         stored = History(self._folder, self._job.suite.name).records()
         outdated = [is_outdated(record, self._job) for record in stored if record.method != UNEDITED]

@@ -27,6 +27,7 @@ from eraselab.suites.schema import SuiteLike, load_suite
 from eraselab.suites.sides import remarks_on_prompts
 from eraselab.types import DTYPES
 from eraselab.utils.files import slug
+from eraselab.utils.imports import import_quickly
 from eraselab.utils.progress import console, duration
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ def plan_of(
     baselines = [read_folder(Path(place).expanduser()) for place in places]
     metrics_of(job, options)
     check_cases(job)
-    check_job(job, options, elsewhere=bool(options.get("ray_address")))
+    check_job(job, options)
     check_classes(job)
     check_folder(folder)
     take_samples(job, folder, baselines)
@@ -86,8 +87,7 @@ def metrics_of(job: Job, options: RunOptions) -> list[MetricSpec]:
     return checked_metrics(listed(options.get("metrics")) or job.suite.metrics)
 
 
-def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
-    """`elsewhere` says that the device is another machine's."""
+def check_job(job: Job, options: Options) -> None:
     dtype, batch_size = options.get("dtype"), options.get("batch_size")
     if dtype and dtype not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)
@@ -96,7 +96,12 @@ def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
     if batch_size is not None and batch_size < 1:
         raise BadInput(f"the batch size must be at least 1, not {batch_size}")
     check_choices(job)
-    if options.get("device") not in (None, "cpu") and not elsewhere:
+
+
+def check_device(options: Options) -> None:
+    """Apart from the other checks, since it takes torch."""
+    if options.get("device") not in (None, "cpu"):
+        import_quickly("torch")
         from eraselab.utils.devices import choose_device
 
         choose_device(options["device"])
@@ -104,6 +109,7 @@ def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
 
 def require_gpu_for_days(planned: Plan, options: Options, draws_cases: bool = True) -> None:
     """Nobody means to wait days for a CPU that was chosen only for want of a GPU."""
+    import_quickly("torch")
     import torch
 
     from eraselab.utils.devices import choose_device, unusable_card
@@ -116,16 +122,22 @@ def require_gpu_for_days(planned: Plan, options: Options, draws_cases: bool = Tr
         )
 
 
+def print_remarks(job: Job) -> None:
+    for remark in filter(None, [job.suite.remark, *remarks_on_prompts(job)]):
+        console.print(remark)
+
+
 def setup_of(job: Job, options: Options, out: Path | None = None, keep_images: bool = False) -> "Setup":
     """For a checked job: say what is special about it."""
+    import_quickly("eraselab.runner.worker")
     from eraselab.runner.worker import Setup
     from eraselab.utils.devices import unusable_card
 
     for method in job.methods:
-        job.with_lists(method)  # a list that cannot be read stops the run before a model loads
-    remarks = [job.suite.remark, *remarks_on_prompts(job)]
-    for remark in filter(None, [*remarks, not options.get("device") and unusable_card()]):
-        console.print(remark)
+        _ = job.with_lists(method).options  # a list that cannot be read stops the run before a model loads
+    print_remarks(job)
+    if not options.get("device") and (fault := unusable_card()):
+        console.print(fault)
     return Setup(
         job,
         out,

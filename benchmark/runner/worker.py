@@ -73,7 +73,7 @@ class Outcome:
 
 
 class Worker:
-    """One process's model, judges and cache. A serial run has one, and a run on Ray has one for each actor."""
+    """One process's model, judges and cache. A serial run has one, and any other has one in each process."""
 
     def __init__(self, setup: Setup) -> None:
         self.job, suite = setup.job, setup.job.suite
@@ -198,6 +198,7 @@ class Worker:
 
     def store_erased(self, method: MethodSpec, target: Target) -> None:
         """Erase ahead of `evaluate`, which finds it in the store, or meets its error again and reports it."""
+        self.store.refresh()
         with _left_to_evaluate():
             self.erase(method, target)
 
@@ -207,7 +208,8 @@ class Worker:
         with _left_to_evaluate():
             model = self.erase(method, target) if target else UNEDITED
             for attack in self.job.attacks:
-                if attack.changes_weights:  # each part would have to train for itself
+                # Each part would have to train for itself, and a user's attack works afresh in each process.
+                if attack.changes_weights or not attack.is_built_in:
                     continue
                 cases = self.workload.cases_of(attack, target)
                 share = cases[len(cases) * part // parts : len(cases) * (part + 1) // parts]

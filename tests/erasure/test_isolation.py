@@ -21,6 +21,7 @@ from eraselab.erasure.erased_model import UNEDITED
 from eraselab.errors import BadInput, EraselabError
 from eraselab.models.files import WEIGHTS
 from eraselab.plugins.isolation.process import Process
+from eraselab.plugins.isolation.server import server
 from eraselab.plugins.spec import JudgeSpec, MethodSpec
 from eraselab.storage.records import read_record
 from eraselab.types import Case
@@ -242,7 +243,7 @@ def test_a_function_that_cannot_be_sent_is_refused_at_once(small, tmp_path):
 
 def test_a_process_can_also_start_without_a_fork():
     """As it does beside a GPU, and on other systems than Linux."""
-    with Process(on_cpu=False) as process:
+    with Process(server(on_cpu=False)) as process:
         assert process._process.pid == process._server._process.pid
 
 
