@@ -17,15 +17,16 @@ from eraselab.planning.downloads import fetch_downloads, job_to_fetch
 from eraselab.planning.plan import Plan
 from eraselab.plugins.spec import JudgeSpec, Wanted
 from eraselab.report.published.figures import names_published
-from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, listed, verb
+from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, TuneOptions, listed, verb
 from eraselab.runner.request import check_device, check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
-from eraselab.runner.whole_run import finished_run, only_writer
+from eraselab.runner.whole_run import finished_run
 from eraselab.storage import cache
 from eraselab.storage.case_folders import file_name, model_of_images
 from eraselab.storage.history import replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
 from eraselab.suites.schema import Sampler, SuiteLike, load_suite
+from eraselab.utils.files import only_writer
 from eraselab.utils.progress import console
 
 if TYPE_CHECKING:
@@ -100,6 +101,28 @@ def fetch(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Dat
     job = plan_of(suite, options, job_to_fetch)[0].job
     rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
+
+
+@verb
+def tune(suite: SuiteLike = "sandbox", *, out: Place, trials: int = 10, **options: Unpack[TuneOptions]) -> pd.DataFrame:
+    """Search each method's options on the suite's development concepts, and write `trials.csv` and `best.toml`.
+
+    Args:
+        suite: As for `run`. `concepts`, `attacks` and `limit` take the place of those in its `[tuning]` table.
+        out: The folder to write. Tuning again resumes.
+        trials: How many each method gets.
+        **options
+
+    Returns:
+        A row for each trial. `attrs["best"]` has each method's best options, and `attrs["exit_code"]` is 3 if all the
+        trials of one failed.
+
+    Example:
+        >>> eraselab.tune("sandbox-robustness", methods="my.py:erase", out="tuned").attrs["best"]
+    """
+    from eraselab.tuning import request
+
+    return request.tune(suite, trials, Path(out).expanduser().resolve(), options)
 
 
 def leaderboard(
