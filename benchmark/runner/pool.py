@@ -110,8 +110,9 @@ class Pool(ABC):
         if not self._setup.out:
             return [Task(Worker.evaluate, model) for model in (*models, *((none, target) for target in targets))]
 
-        base = [Task(Worker.store_scores, (none, None, part, self.count)) for part in range(self.count)]
-        parts = min(self.count, math.ceil(2 * self.count / max(1, len(models))))
+        pieces = 2 * self.count  # with one each, a worker that starts late would keep all the others waiting
+        base = [Task(Worker.store_scores, (none, None, part, pieces)) for part in range(pieces)]
+        parts = pieces // math.ceil(len(models) / 2) if 0 < len(models) < pieces else 1
         edits: list[Task] = []
         rest = [Task(Worker.evaluate, (none, target), base) for target in targets]
         for method, target in models:

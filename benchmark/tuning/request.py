@@ -11,7 +11,7 @@ from eraselab.plugins.space import Space
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.arguments import TuneOptions
 from eraselab.runner.preflight import check_cases, check_classes, check_folder, check_workers
-from eraselab.runner.request import check_job, require_gpu_for_days, setup_of, suite_of
+from eraselab.runner.request import check_device, check_job, require_gpu_for_days, setup_of, suite_of
 from eraselab.suites.job import Job
 from eraselab.suites.schema import SuiteLike
 from eraselab.tuning.best import base_table, write_best
@@ -35,6 +35,7 @@ def tune(suite: SuiteLike, trials: int, folder: Path, options: TuneOptions) -> p
     check_folder(folder)
     table = base_table(suite, options, folder)
     read_trials(folder)
+    check_device(options)
     require_gpu_for_days(Plan(job), options)
     fetch_downloads(job)
     from eraselab.runner.loop import OneWorker

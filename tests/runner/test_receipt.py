@@ -14,8 +14,6 @@ from eraselab.runner import receipt
 from eraselab.runner.receipt import Receipt
 from eraselab.runner.request import plan_of
 
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from eraselab.cli import main; main()"
-
 
 @pytest.fixture
 def files(tmp_path, suite_file, monkeypatch):
@@ -39,14 +37,15 @@ def receipt_of(suite, options):
     return Receipt(planned.workload, options, folder, baselines)
 
 
-def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_again(small, tmp_path, capsys, drawn):
+def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_again(small, tmp_path, capsys):
     out = tmp_path / "out"
     first = eraselab.run(str(small), out=out, show=True)
     printed, report = capsys.readouterr().out, (out / "report.html").read_bytes()
     (out / "report.html").unlink()
-    command = [sys.executable, "-c", WITHOUT_TORCH, "run", small, "--out", out]
+    command = [sys.executable, "-X", "importtime", "-m", "eraselab", "run", small, "--out", out]
     again = subprocess.run(command, capture_output=True, text=True, check=True)
     assert again.stdout.split() == printed.split() and (out / "report.html").read_bytes() == report
+    assert " pandas\n" in again.stderr and " torch\n" not in again.stderr
 
     record = out / "scores" / "small" / "prompt" / "uce.parquet"
     for harm in (record.unlink, lambda: record.write_bytes(b"damaged"), lambda: shutil.rmtree(out / "store" / "v2")):
@@ -57,7 +56,7 @@ def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_aga
         assert "nothing has changed" in capsys.readouterr().err
 
 
-def test_a_failed_row_is_tried_again(small, tmp_path, capsys, monkeypatch):
+def test_a_failed_row_is_tried_again(small, tmp_path, monkeypatch):
     with monkeypatch.context() as broken:
         broken.setattr("eraselab.runner.eraser.apply_here", None)
         assert eraselab.run(small, out=tmp_path, limit=2).attrs["exit_code"] == 3
@@ -92,7 +91,7 @@ def test_any_change_to_what_a_run_is_made_from_voids_its_receipt(files, tmp_path
     ]
     for number, change in enumerate(changes):
         (written := receipt_of(suite, options)).write([])
-        assert (written if number else receipt_of(suite, options)).records() is not None
+        assert written.records() is not None
         change()
         assert receipt_of(suite, options).records() is None, number
 
