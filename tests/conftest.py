@@ -28,6 +28,12 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ERASELAB_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def no_receipts(monkeypatch):
+    """A test that runs twice is about the store, which a receipt would spare the second run from asking."""
+    monkeypatch.setattr("eraselab.runner.receipt.Receipt.records", lambda self: None)
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     path = tmp_path_factory.mktemp("suite") / "small.toml"

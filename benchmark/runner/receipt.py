@@ -20,6 +20,7 @@ from eraselab.plugins.spec import PluginSpec
 from eraselab.runner.arguments import RunOptions
 from eraselab.runner.folder_jobs import files_for
 from eraselab.runner.protocol import is_outdated, planned_protocol
+from eraselab.storage.cache import RECEIPT
 from eraselab.storage.history import History
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
@@ -37,7 +38,7 @@ class Receipt:
     def __init__(
         self, workload: Workload, options: RunOptions, folder: Path, baselines: Sequence[list[Record]]
     ) -> None:
-        self._job, self._folder, self._path = workload.job, folder, receipt_path(folder)
+        self._job, self._folder, self._path = workload.job, folder, folder / RECEIPT
         # A user's code may read anything, and another machine's code and files cannot be seen from here.
         is_known = all(spec.is_built_in for spec in _specs(self._job)) and not options.get("ray_address")
         self._inputs = is_known and _inputs(workload, options, baselines)
@@ -66,10 +67,6 @@ class Receipt:
         return digest(paths, scores, outdated, store)
 
 
-def receipt_path(folder: Path) -> Path:
-    return folder / "store" / "receipt.json"
-
-
 def _specs(job: Job) -> list[PluginSpec[Any]]:
     return [*map(job.with_lists, job.methods), *job.attacks, *job.judges, *job.helper_judges()]
 
@@ -84,7 +81,7 @@ def _inputs(workload: Workload, options: RunOptions, baselines: Sequence[list[Re
         job.suite.model_dump(mode="json"),
         [(repr(spec), spec.options) for spec in _specs(job)],
         [planned_protocol(workload, attack) for attack in job.attacks],
-        [file_digest(local_file(each)) for each in [*job.prompt_sets, *job.lists] if each.file],
+        [file_digest(local_file(each)) for texts in (job.prompt_sets, job.lists) for each in texts if each.file],
         _stamps(file for place in dict.fromkeys(_places(job)) for file in _files(place)),
         [[(record.suite, record.attack, record.protocol) for record in theirs] for theirs in baselines],
     )

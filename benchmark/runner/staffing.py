@@ -30,14 +30,14 @@ WORKER_BYTES, PARAMETER_BYTES = 2e9, 28
 @contextmanager
 def workers_for(setup: Setup, options: RunOptions) -> Iterator[Workers]:
     """As `workers` and `ray_address` say. Without them, a CPU gets as many processes as pay."""
-    count, address = options.get("workers"), options.get("ray_address")
+    asked, address = options.get("workers"), options.get("ray_address")
     on_cpu = not address and choose_device(setup.device).type == "cpu"
-    if on_cpu and (count := count or processes_that_pay(setup)) > 1:
+    if on_cpu and (count := asked or processes_that_pay(setup)) > 1:
         with local_workers(setup, count) as local:
             yield local
-    elif address or (count or 1) > 1:
+    elif address or (asked or 1) > 1:
         require_ray()
-        with ray_workers(setup, count, address) as on_ray:
+        with ray_workers(setup, asked, address) as on_ray:
             yield on_ray
     else:
         yield OneWorker(setup)

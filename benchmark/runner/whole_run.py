@@ -7,8 +7,9 @@ from pathlib import Path
 from eraselab.planning.downloads import fetch_downloads
 from eraselab.planning.plan import Plan
 from eraselab.runner.arguments import RunOptions
-from eraselab.runner.receipt import Receipt, receipt_path
+from eraselab.runner.receipt import Receipt
 from eraselab.runner.request import check_device, print_remarks, require_gpu_for_days, setup_of
+from eraselab.storage.cache import RECEIPT
 from eraselab.storage.history import History
 from eraselab.storage.records import Record
 from eraselab.utils.files import only_writer
@@ -21,7 +22,7 @@ def finished_run(
 ) -> Iterator[tuple[set[Path], dict[str, str]]]:
     """The paths of the run's records, and each method's first traceback. The folder stays locked inside the block."""
     job = planned.job
-    if receipt_path(folder).is_file():
+    if (folder / RECEIPT).is_file():
         with only_writer(folder):
             if paths := Receipt(planned.workload, options, folder, baselines).records():
                 print_remarks(job)

@@ -20,6 +20,7 @@ FORMAT = 2
 KINDS = ("edits", "images", "scores")
 ONE_RUN = "once-"  # begins a key that no later run can ask for
 LABEL = "bucket.json"
+RECEIPT = "store/receipt.json"  # in a run's folder; see runner/receipt.py
 
 
 def one_run_key() -> str:
@@ -98,6 +99,8 @@ def clean(folder: Path, replaced: Collection[str], everything: bool) -> Iterator
 
     A bucket is stale if other code or libraries made it, or if its edited model is `replaced` or served only one run.
     """
+    if everything:
+        (folder / RECEIPT).unlink(missing_ok=True)
     for kind in KINDS:
         for bucket in sorted(folder.glob(f"store/v[0-9]*/{kind}/*/")):
             try:

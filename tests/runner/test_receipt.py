@@ -16,6 +16,11 @@ from eraselab.runner.request import plan_of
 
 
 @pytest.fixture
+def no_receipts():
+    """In this file they count."""
+
+
+@pytest.fixture
 def files(tmp_path, suite_file, monkeypatch):
     """The options of a run that reads a file of each kind."""
     monkeypatch.chdir(tmp_path)
@@ -39,10 +44,10 @@ def receipt_of(suite, options):
 
 def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_again(small, tmp_path, capsys):
     out = tmp_path / "out"
-    first = eraselab.run(str(small), out=out, show=True)
+    first = eraselab.run(small, out=out, limit=2, show=True)
     printed, report = capsys.readouterr().out, (out / "report.html").read_bytes()
     (out / "report.html").unlink()
-    command = [sys.executable, "-X", "importtime", "-m", "eraselab", "run", small, "--out", out]
+    command = [sys.executable, "-X", "importtime", "-m", "eraselab", "run", small, "--out", out, "--limit", "2"]
     again = subprocess.run(command, capture_output=True, text=True, check=True)
     assert again.stdout.split() == printed.split() and (out / "report.html").read_bytes() == report
     assert " pandas\n" in again.stderr and " torch\n" not in again.stderr
@@ -50,9 +55,9 @@ def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_aga
     record = out / "scores" / "small" / "prompt" / "uce.parquet"
     for harm in (record.unlink, lambda: record.write_bytes(b"damaged"), lambda: shutil.rmtree(out / "store" / "v2")):
         harm()
-        pd.testing.assert_frame_equal(eraselab.run(small, out=out), first)
+        pd.testing.assert_frame_equal(eraselab.run(small, out=out, limit=2), first)
         assert "running on" in capsys.readouterr().err
-        pd.testing.assert_frame_equal(eraselab.run(small, out=out), first)
+        pd.testing.assert_frame_equal(eraselab.run(small, out=out, limit=2), first)
         assert "nothing has changed" in capsys.readouterr().err
 
 
@@ -100,4 +105,4 @@ def test_a_users_code_leaves_no_receipt(small, tmp_path):
     def attack(engine, cases): ...
 
     receipt_of(small, {"attacks": attack, "out": tmp_path}).write([])
-    assert not receipt.receipt_path(tmp_path).exists()
+    assert not (tmp_path / "store").exists()

@@ -41,7 +41,7 @@ def test_days_on_a_cpu_must_be_asked_for(tmp_path, old_driver, monkeypatch):
     def start(job):
         raise Started
 
-    monkeypatch.setattr("eraselab.api.fetch_downloads", start)
+    monkeypatch.setattr("eraselab.runner.whole_run.fetch_downloads", start)
     with pytest.raises(BadInput, match=r"about [\d.]+ days on the CPU: add --device cpu.*no kernel image"):
         eraselab.run("characters", out=tmp_path / "run")
     with pytest.raises(BadInput, match="add --device cpu"):
