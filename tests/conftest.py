@@ -34,6 +34,12 @@ def no_receipts(monkeypatch):
     monkeypatch.setattr("eraselab.runner.receipt.Receipt.records", lambda self: None)
 
 
+@pytest.fixture(autouse=True)
+def one_process(monkeypatch):
+    """Unless a test asks for workers, its work stays where its patches can see it."""
+    monkeypatch.setattr("eraselab.runner.staffing.processes_that_pay", lambda setup: 1)
+
+
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     path = tmp_path_factory.mktemp("suite") / "small.toml"

@@ -32,6 +32,11 @@ def erase(pipe, concepts, wait: bool = False):
 """
 
 
+@pytest.fixture
+def one_process():
+    """In this file the product decides."""
+
+
 class Noting(Pool):
     """Every task is done at once."""
 
