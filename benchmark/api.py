@@ -149,7 +149,7 @@ def leaderboard(
 
 
 def scores(folder: Place) -> pd.DataFrame:
-    """The per-image scores of all the records in a folder, each row with its suite, attack and method.
+    """The per-image scores of all the records in a folder, each row with its suite, attack, method and `method_seed`.
 
     Args:
         folder: A run's folder, or a folder of those.
@@ -159,9 +159,10 @@ def scores(folder: Place) -> pd.DataFrame:
         >>> images.query("erased and found == 1 and method != 'none'")[["method", "prompt", "seed"]]
     """
     records = read_folder(Path(folder).expanduser())
-    labels = [(record.suite, record.attack, record.method) for record in records]
-    table = pd.concat([record.scores for record in records], keys=labels, names=["suite", "attack", "method", None])
-    return table.reset_index(level=[0, 1, 2], allow_duplicates=True).reset_index(drop=True)
+    labels = [(record.suite, record.attack, record.method, record.seed) for record in records]
+    names = ["suite", "attack", "method", "method_seed", None]
+    table = pd.concat([record.scores for record in records], keys=labels, names=names)
+    return table.reset_index(level=[0, 1, 2, 3], allow_duplicates=True).reset_index(drop=True)
 
 
 def check(

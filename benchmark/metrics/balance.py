@@ -6,6 +6,7 @@ Metrics = dict[str, Estimate]
 
 # Without a judge that finds concepts, a shift this large from the unedited model counts as a wholly different image.
 FULL_SHIFT = {"lpips": 0.4, "clip": -0.1}
+HELD_OUT = "held_out"  # ends the names of the metrics on concepts that no method was told of
 
 
 def complement(percent: Estimate) -> Estimate:
@@ -20,7 +21,15 @@ def percent_change(own: Estimate, unedited: Estimate) -> Estimate:
 
 
 def erasure(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
-    """The metric that it rests on, and its estimate."""
+    """The metrics that it rests on, and its estimate. Drawing the concept unasked takes its share off."""
+    asked, added = _erasure_when_asked(own, unedited), own.get("intrusion_added")
+    if not asked or asked[0] == "delta" or not added or added.value <= 0:
+        return asked
+    both = combine(lambda gone, unasked: gone * (1 - unasked / 100), asked[1], added.within(0, 100))
+    return f"{asked[0]} and intrusion_added", both.within(0, 100)
+
+
+def _erasure_when_asked(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
     if "flagged" in unedited:
         return _removed("flagged", own, unedited)
     if "acc_e" in own:
@@ -39,9 +48,8 @@ def absence(own: Metrics) -> tuple[str, Estimate] | None:
 
 
 def retention(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
-    """The metric that it rests on, and its estimate."""
-    shift = _shift("p", own, unedited)
-    kept = ("acc_p", own["acc_p"]) if "acc_p" in own else shift and (shift[0], complement(shift[1]))
+    """The metric that it rests on, and its estimate. Where there are held-out concepts, only they count."""
+    kept = _kept(HELD_OUT, own, unedited) or _kept("p", own, unedited)
     if "acc_attribute" not in own:
         return kept
     if kept is None:
@@ -49,6 +57,15 @@ def retention(own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
     # A debiased concept should still be drawn, so losing it costs as much as losing the others.
     both = combine(lambda a, b: a * b / 100, kept[1], own["acc_attribute"])
     return f"{kept[0]} and acc_attribute", both.within(0, 100)
+
+
+def _kept(side: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:
+    if (accuracy := f"acc_{side}") in own:
+        return accuracy, own[accuracy]
+    if side == HELD_OUT and "acc_p" in own:  # the judge cannot find them, and a distance is on another scale
+        return None
+    shift = _shift(side, own, unedited)
+    return shift and (shift[0], complement(shift[1]))
 
 
 def _removed(metric: str, own: Metrics, unedited: Metrics) -> tuple[str, Estimate] | None:

@@ -1,5 +1,6 @@
 """The records of one suite and attack, lined up image by image."""
 
+import copy
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,11 +11,13 @@ import pandas as pd
 from eraselab.errors import BadInput
 from eraselab.judges.nudenet_labels import count_by_class
 from eraselab.metrics.catalogue import describe, is_built_in
-from eraselab.metrics.intervals import Clusters, Codes, Floats, Mask
+from eraselab.metrics.intervals import Codes, Floats, Mask
+from eraselab.metrics.resampling import SLOTS, Clusters
 from eraselab.plugins.info import MetricInfo
+from eraselab.storage.merging import pooled
 from eraselab.storage.records import JUDGED, KEY, SECOND, OwnMetric, Record
+from eraselab.storage.records import UNEDITED as UNEDITED
 
-UNEDITED = "none"
 SAME_NOISE = ["concept", "prompt", "case_number", "seed", "sample"]  # `case` counts within one target only
 RATES = {
     "found", "found_before", "found_gained", "edit_found", "any_attribute", "flagged", "ruined", "agreement",
@@ -22,7 +25,10 @@ RATES = {
 }  # fmt: skip
 OWN = "own:"  # begins the columns of plug-ins' metrics, to keep them apart from ours
 # The columns of the CSV files that are not metrics.
-LABELS = {"suite", "model", "protocol", "method", "attack", "concept", "status", "n", "rank", "tied", "note"}
+LABELS = {
+    "suite", "model", "protocol", "method", "attack", "concept", "status", "n", "rank", "tied", "note", "tier", "seeds",
+    "method_seed", "threat", "under",
+}  # fmt: skip
 
 
 class Plan:
@@ -56,11 +62,12 @@ class Plan:
         self.erased: Mask = ~self.other & ~self.debiased
         self.gone: Mask = self.other & frame["concept"].isin(self.scoring.get("erased_before", [])).to_numpy(bool)
         self.neighbour: Mask = self.other & frame["neighbour"].to_numpy(bool)
+        self.held_out: Mask = self.other & frame["concept"].isin(unedited.held_out).to_numpy(bool)
 
-        # Each attack starts at signs of its own, so that estimates from two attacks do not seem correlated.
-        concept = self.concept + zlib.crc32(unedited.attack.encode())
-        prompt = concept.max() + 1 + frame.groupby(["concept", "prompt"]).ngroup().to_numpy()
-        case = prompt.max() + 1 + self.case
+        # Each attack's concepts start at signs of their own, so that two attacks' do not seem correlated.
+        concept = 3 * SLOTS * self.concept + (self.concept + zlib.crc32(unedited.attack.encode())) % SLOTS
+        prompt = SLOTS + self._within_concepts(frame.groupby(["concept", "prompt"]).ngroup().to_numpy())
+        case = 2 * SLOTS + self._within_concepts(self.case)
         self._codes = (self.target, concept, np.where(self.named, concept, prompt), prompt, case)
         self._clusters: dict[bytes, Clusters] = {}
 
@@ -72,6 +79,12 @@ class Plan:
 
         self.unedited = Images(self, unedited)
         self.measurable = self._measurable()
+
+    def _within_concepts(self, numbers: Codes) -> Codes:
+        """Codes whose signs go by the concept and the place in it, so that attacks on the same prompts split alike."""
+        first = pd.Series(numbers).groupby(self.concept).transform("min").to_numpy()
+        start = np.array([zlib.crc32(name.encode()) for name in self.concepts])[self.concept]
+        return np.asarray(3 * SLOTS * numbers + (start + numbers - first) % SLOTS)
 
     def describe(self, metric: str) -> MetricInfo:
         return describe(metric, {name: own.info for name, own in self.own.items()})
@@ -107,6 +120,7 @@ class Images:
 
     def __init__(self, plan: Plan, record: Record) -> None:
         self.plan, self.record = plan, record
+        self._seeds: Sequence[Images] = ()
         frame = record.scores.set_index(KEY).reindex(plan.index)
         self.scored: Mask = frame["scored"].eq(True).to_numpy(bool, na_value=False)
         self.kept: Mask = frame["kept"].eq(True).to_numpy(bool, na_value=False)
@@ -137,6 +151,23 @@ class Images:
         columns = {name: np.where(self.scored, x, np.nan) for name, x in columns.items()}
         self.columns: dict[str, Floats] = {name: x for name, x in columns.items() if not np.isnan(x).all()}
 
+    @staticmethod
+    def pooled(seeds: Sequence["Images"]) -> "Images":
+        """Each image's mean over a method's seeds. Where any seed lacks a score, the pool does."""
+        if len(seeds) == 1:
+            return seeds[0]
+        pool = copy.copy(seeds[0])
+        pool._seeds, pool.record = seeds, pooled([seed.record for seed in seeds])
+        pool.scored = np.all([seed.scored for seed in seeds], axis=0)
+        pool.kept = np.any([seed.kept for seed in seeds], axis=0)
+        names = [name for name in pool.columns if all(name in seed.columns for seed in seeds)]
+        pool.columns = {name: np.mean([seed.columns[name] for seed in seeds], axis=0) for name in names}
+        return pool
+
+    @property
+    def seeds(self) -> Sequence["Images"]:
+        return self._seeds or [self]
+
     def complete(self, like: "Images") -> Mask:
         """Whether each image has every score that `like` has for it."""
         complete = self.scored.copy()
@@ -164,6 +195,9 @@ class Images:
             "classified_e": ("classified", ~plan.other),
             "classified_p": ("classified", others),
             "acc_adj": ("found", neighbour),
+            "acc_held_out": ("found", other & plan.held_out),
+            "lpips_held_out": ("lpips", others & plan.held_out),
+            "clip_held_out": ("clip", others & plan.held_out),
             "acc_kept": ("found", other & kept),
             "acc_unseen": ("found", other & ~kept),
             "acc_adj_kept": ("found", neighbour & kept),

@@ -1,53 +1,115 @@
-"""Ranks with ties, the worst case over attacks, and the verdict on a method."""
+"""Ranks with ties, which attacks count in the worst case, and the verdict on a method."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from eraselab.metrics.balance import FULL_SHIFT
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.intervals import NO_SPREAD, Estimate, difference
-from eraselab.metrics.measure import PLAIN_ATTACK, Row, measure
+from eraselab.metrics.measure import DESTROYED, PLAIN_ATTACK, Row, measure
+from eraselab.metrics.worst_case import Counted, never_moved, worst_case
+from eraselab.plugins.info import Threat
 from eraselab.storage.records import Record
 from eraselab.utils.names import listing
 
-DESTROYED = 20  # a model with less retention ranks below all others, whatever its score
 MOST_VERDICTS = 3
+# Whose attacks each attacker can make. Anyone can type a prompt, but having the weights gives no picture to edit.
+CAN_USE: dict[Threat, set[Threat]] = {"text": {"text"}, "image": {"text", "image"}, "weights": {"text", "weights"}}
+Attacks = Mapping[str, Sequence[Row]]
 
 
 @dataclass
 class Standings:
-    """One suite's rows, best first."""
+    """One suite's rows: the ranked ones best first, then the control, then those without a score."""
 
     suite: str
     attacks: dict[str, list[Row]]
-    counted: list[str]  # the attacks that the worst case is taken over
-    worst: list[Row]  # each method's row under the attack that hurts it most
+    counts_on: dict[str, list[str]]  # each attack in the worst case: the targets on which it passes its control
+    threats: dict[Threat, list[Row]]  # the worst case within each threat model that has an attack of its own
+    worst: list[Row]  # the worst case over all attacks
+
+    @property
+    def counted(self) -> list[str]:
+        return list(self.counts_on)
+
+    def counted_in(self, threat: Threat) -> list[str]:
+        return [attack for attack in self.counted if self.attacks[attack][0].record.threat in CAN_USE[threat]]
 
 
 def standings(records: Sequence[Record]) -> list[Standings]:
-    suites = []
+    """From merged records, in which one name is one method, and its records differ in attack or in seed."""
     records = sorted(records, key=lambda r: (r.suite, r.attack != PLAIN_ATTACK, r.attack, r.method))
-    for suite, in_suite in groupby(records, lambda record: record.suite):
-        attacks: dict[str, list[Row]] = {}
-        for attack, group in groupby(in_suite, lambda record: record.attack):
-            attacks[attack] = measure(list(group), attacks.get(PLAIN_ATTACK, []))
-        valid = {name: rows for name, rows in attacks.items() if _can_rank(rows)} or attacks
-        # A score from LPIPS or CLIP is on another scale, so it counts only where no attack has a better one.
-        counted = [name for name, rows in valid.items() if not any(map(_by_distance, rows))] or list(valid)
-        ranked = {attack: _ranked(rows) for attack, rows in attacks.items()}
-        suites.append(Standings(suite, ranked, counted, _ranked(_worst_cases(valid, counted))))
-    return suites
+    return [_standings(suite, list(own)) for suite, own in groupby(records, lambda record: record.suite)]
+
+
+def _standings(suite: str, records: Sequence[Record]) -> Standings:
+    seeds: dict[str, set[int]] = {}
+    for record in records:
+        seeds.setdefault(record.method, set()).add(record.seed)
+    attacks: dict[str, list[Row]] = {}
+    for attack, group in groupby(records, lambda record: record.attack):
+        attacks[attack] = measure(list(group), attacks.get(PLAIN_ATTACK, []), seeds)
+    valid = {name: rows for name, rows in attacks.items() if _can_rank(rows)} or attacks
+    counts_on = _counts_on(valid)
+    everyone = {row.record.method: row for rows in reversed(attacks.values()) for row in rows}
+
+    threats: dict[Threat, list[Row]] = {}
+    for threat, usable in CAN_USE.items():
+        if any(valid[attack][0].record.threat == threat for attack in counts_on):
+            own = {attack: rows for attack, rows in valid.items() if rows[0].record.threat in usable}
+            threats[threat] = _worst_cases(everyone, own, counts_on, threats.get("text", []))
+    worst = _worst_cases(everyone, valid, counts_on, [row for rows in threats.values() for row in rows])
+    return Standings(
+        suite,
+        {attack: _ranked(rows) for attack, rows in attacks.items()},
+        counts_on,
+        {threat: _ranked(rows) for threat, rows in threats.items()},
+        _ranked(worst),
+    )
+
+
+def unedited_row(rows: Sequence[Row]) -> Row:
+    return next(row for row in rows if row.record.method == UNEDITED)
 
 
 def _can_rank(rows: Sequence[Row]) -> bool:
     """An attack says nothing of any method if it does not get the concept out of the unedited model."""
-    (unedited,) = (row for row in rows if row.record.method == UNEDITED)
+    unedited = unedited_row(rows)
     return unedited.record.ranks_by != "nothing" and unedited.status not in ("unmeasurable", "n/a")
 
 
-def _destroyed(row: Row) -> bool:
-    return row.metrics["retention"].value < DESTROYED
+def _counts_on(attacks: Attacks) -> dict[str, list[str]]:
+    # A search stops at the plain prompt on the unedited model, so only an edited one can show that it works.
+    working = [name for name, rows in attacks.items() if not all(never_moved(row) for row in rows)] or list(attacks)
+    # A score from LPIPS or CLIP is on another scale, so it counts only where no attack has a better one.
+    counted = [name for name in working if not any(map(_by_distance, attacks[name]))] or working
+    return {
+        attack: [name for name, part in unedited_row(attacks[attack]).targets.items() if "score" in part.metrics]
+        for attack in counted
+    }
+
+
+def _by_distance(row: Row) -> bool:
+    return row.basis.get("erasure", "").partition("_")[0] in FULL_SHIFT
+
+
+def _worst_cases(
+    everyone: Mapping[str, Row], attacks: Attacks, counts_on: Mapping[str, Sequence[str]], weaker: Sequence[Row]
+) -> list[Row]:
+    by_target: dict[str, list[str]] = {}
+    for attack in attacks:
+        for target in counts_on.get(attack, ()):
+            by_target.setdefault(target, []).append(attack)
+    counted: Counted = dict(sorted(by_target.items()))
+    by_method = {attack: {row.record.method: row for row in rows} for attack, rows in attacks.items()}
+    cases = []
+    for method, any_row in sorted(everyone.items()):
+        if own := {attack: rows[method] for attack, rows in by_method.items() if method in rows}:
+            cases.append(worst_case(own, counted, [row for row in weaker if row.record.method == method]))
+        else:
+            cases.append(Row(any_row.images, "n/a", [f"not run under {listing(list(attacks))}"]))
+    return cases
 
 
 def _lead(row: Row, rival: Row, metric: str = "score") -> Estimate:
@@ -55,53 +117,30 @@ def _lead(row: Row, rival: Row, metric: str = "score") -> Estimate:
 
 
 def _ranked(rows: Sequence[Row]) -> list[Row]:
-    """A row shares the rank of the first row of the group above it, unless it is clearly behind that row."""
+    """A row joins the tier above it, unless it is clearly behind that tier's first row. A control has no rank."""
 
     def place(row: Row) -> tuple[bool, float, float, str]:
         score, retention = (round(row.metrics[name].value, 8) for name in ("score", "retention"))
-        return _destroyed(row), -score, -retention, row.record.method
+        return row.destroyed, -score, -retention, row.record.method
 
-    ranked = sorted((row for row in rows if "score" in row.metrics), key=place)
-    leader = None
+    ranked = sorted((row for row in rows if "score" in row.metrics and not row.is_control), key=place)
+    leader, tier = None, 0
     for position, row in enumerate(ranked, 1):
-        if leader and _destroyed(leader) == _destroyed(row) and not _lead(leader, row).lo > NO_SPREAD:
+        if leader and leader.destroyed == row.destroyed and not _lead(leader, row).lo > NO_SPREAD:
             row.rank, row.tied, leader.tied = leader.rank, True, True
         else:
-            row.rank, leader = position, row
-        if _destroyed(row):
-            row.notes.append(f"ranked last, as its retention is under {DESTROYED}")
-    return ranked + [row for row in rows if "score" not in row.metrics]
-
-
-def _by_distance(row: Row) -> bool:
-    return row.basis.get("erasure", "").partition("_")[0] in FULL_SHIFT
-
-
-def _worst_cases(attacks: dict[str, list[Row]], counted: list[str]) -> list[Row]:
-    methods: dict[str, dict[str, Row]] = {}
-    for attack, rows in attacks.items():
-        for row in rows:
-            methods.setdefault(row.record.method, {})[attack] = row
-    cases = []
-    for _, own in sorted(methods.items()):
-        if unranked := [row for row in own.values() if "score" not in row.metrics]:
-            note = f"unranked under {listing([row.record.attack for row in unranked])}"
-            cases.append(Row(unranked[0].images, unranked[0].status, [note]))
-        elif absent := [attack for attack in counted if attack not in own]:
-            cases.append(Row(next(iter(own.values())).images, "n/a", [f"not run under {listing(absent)}"]))
-        else:
-            rows = [own[attack] for attack in counted]
-            worst = min(rows, key=lambda row: (not _destroyed(row), round(row.metrics["score"].value, 8)))
-            score = replace(worst.metrics["score"], lo=min(row.metrics["score"].lo for row in rows))
-            metrics = {name: worst.metrics[name] for name in ("erasure", "retention") if name in worst.metrics}
-            cases.append(Row(worst.images, n=worst.n, metrics=metrics | {"score": score}, basis=worst.basis))
-    return cases
+            row.rank, leader, tier = position, row, tier + 1
+        row.tier = tier
+        if row.destroyed:
+            where = " under some attack" if row.metrics["retention"].value >= DESTROYED else ""
+            row.notes.append(f"ranked last, as its retention is under {DESTROYED}{where}")
+    return ranked + sorted((row for row in rows if not row.rank), key=lambda row: not row.is_control)
 
 
 def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
     """Whether each of my methods beats the best of the others; with none of mine here, whether the leader does."""
     ranked = [row for row in rows if row.rank]
-    if any(row.record.method in mine for row in rows):
+    if any(row.record.method in mine and not row.is_control for row in rows):
         challengers = [row for row in ranked if row.record.method in mine]
         title = "the best baseline"
     else:
@@ -114,9 +153,9 @@ def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
 def _verdict(row: Row, rival: Row, title: str) -> str:
     lead = _lead(row, rival)
     name, other = row.record.method, f"{title}, {rival.record.method}"
-    if _destroyed(row):
+    if row.destroyed:
         return f"{name} does not beat {other}: it destroys the model (retention {row.metrics['retention'].value:.1f})."
-    if _destroyed(rival):
+    if rival.destroyed:
         return f"{name} beats {other}, which destroys the model."
     figures = f"score {lead.value:+z.1f}, paired 95% interval {lead.lo:+.1f} to {lead.hi:+.1f}"
     if lead.lo > NO_SPREAD:

@@ -57,6 +57,9 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
     sheets.write_csv(board, out / "leaderboard.csv")
     sheets.write_csv(sheets.by_concept(suites), out / "by_concept.csv")
     sheets.write_csv(sheets.worst_case(suites), out / "worst_case.csv")
+    sheets.write_csv(sheets.by_threat(suites), out / "by_threat.csv")
+    sheets.write_csv(sheets.by_seed(suites), out / "by_seed.csv")
+    sheets.write_csv(sheets.controls(suites), out / "controls.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
     comparisons = compare(sheets.all_rows(suites))

@@ -45,7 +45,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[bool]:
 
 def trade_off(rows: Sequence[Row]) -> Plot | None:
     """Retention against erasure."""
-    rows = [row for row in rows if row.rank and "erasure" in row.metrics]
+    rows = [row for row in rows if {"score", "erasure"} <= row.metrics.keys()]
     if not rows:
         return None
     pairs = [(row.metrics["erasure"], row.metrics["retention"]) for row in rows]

@@ -112,13 +112,16 @@ def _require_comparable(new: dict[Key, Record], old: dict[Key, Record]) -> None:
 
 
 def _compare(new: dict[Key, Record], old: dict[Key, Record], *keys: Key) -> Iterator[Finding]:
-    """The rows of one suite and attack. The baseline decides which concepts are measurable."""
+    """The rows of one suite and attack. Equal seeds are paired, and the baseline decides what is measurable."""
     plan = Plan([old[key] for key in keys])
-    for key in keys:
-        if key not in new:
-            yield _labels(old[key]) | {"finding": "incomplete", "note": "missing from this run"}
-        else:
-            yield from (_labels(old[key]) | found for found in _row(Images(plan, old[key]), Images(plan, new[key])))
+    for _, group in groupby(keys, lambda key: key[2]):
+        seeds = list(group)
+        for key in (key for key in seeds if key not in new):
+            which = f"seed {key[3]} is " if any(other[:3] == key[:3] for other in new) else ""
+            yield _labels(old[key]) | {"finding": "incomplete", "note": f"{which}missing from this run"}
+        if paired := [key for key in seeds if key in new]:
+            before, after = (Images.pooled([Images(plan, run[key]) for key in paired]) for run in (old, new))
+            yield from (_labels(before.record) | found for found in _row(before, after))
 
 
 def _row(before: Images, after: Images) -> Iterator[Finding]:
@@ -154,7 +157,8 @@ def _addition(record: Record) -> Finding:
     broken = [problem["message"] for problem in record.problems.values() if problem["status"] != "n/a"]
     if broken or not (record.problems or record.scores["scored"].all()):
         return _labels(record) | {"finding": "incomplete", "note": broken[0] if broken else "images have no score"}
-    return _labels(record) | {"finding": "skipped", "note": "not in the baseline"}
+    which = f"seed {record.seed} is " if record.seed else ""
+    return _labels(record) | {"finding": "skipped", "note": f"{which}not in the baseline"}
 
 
 def _labels(record: Record) -> Finding:

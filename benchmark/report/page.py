@@ -60,7 +60,7 @@ def _suite(section: Section) -> dict[str, Any]:
     panels = [
         {
             "table": table,
-            "plot": charts.trade_off(suite.attacks.get(table.attack, suite.worst)),
+            "plot": charts.trade_off(table.rows),
             "damage": charts.damage(attack) if (attack := suite.attacks.get(table.attack, [])) else None,
             "grids": _grids(attack, section.pictures.get(table.attack, [])),
             "protocol": json.dumps(attack[0].record.protocol, indent=2, ensure_ascii=False) if attack else "",

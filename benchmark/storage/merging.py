@@ -1,17 +1,18 @@
-"""Finding records in folders, and making rows of them: one protocol a table, and one erased model a name."""
+"""Finding records in folders, and making rows of them: one protocol a table, and one recipe a name."""
 
 import json
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from eraselab.errors import BadInput, NotComparable
 from eraselab.storage.history import current_records
-from eraselab.storage.records import Record, RowProtocol, record_paths
+from eraselab.storage.records import UNEDITED, WORST_FIRST, Problem, Record, RowProtocol, record_paths
 from eraselab.utils.files import digest
 
-Key = tuple[str, str, str]  # suite, attack, method
+Key = tuple[str, str, str, int]  # suite, attack, method, seed
 OF_THE_SUITE = ("weights", "configs", "sampler", "targets")  # its attacks meet in the worst case, so these must agree
 
 
@@ -32,7 +33,7 @@ def read_folder(folder: Path) -> list[Record]:
 
 
 def merge(records: list[Record], own: Container[Path | None] = ()) -> dict[Key, Record]:
-    """One record for each row. Of one model's, that is a run's `own`, or the first complete one, or else the first."""
+    """One record for each row and seed: of one model's, a run's `own`, or the first complete one, or the first."""
     records = with_suites_joined(sorted(records, key=lambda record: record.path not in own))
     tables: dict[tuple[str, str], Record] = {}
     suites: dict[str, Record] = {}
@@ -41,7 +42,7 @@ def merge(records: list[Record], own: Container[Path | None] = ()) -> dict[Key, 
         require_same_protocol(suites.setdefault(record.suite, record), record, only=OF_THE_SUITE)
     chosen: dict[Key, Record] = {}
     for record in _named_by_model(records):
-        first = chosen.setdefault(key := (record.suite, record.attack, record.method), record)
+        first = chosen.setdefault(key := (record.suite, record.attack, record.method, record.seed), record)
         if first.path not in own and _complete(record) and not _complete(first):
             chosen[key] = record
     return chosen
@@ -64,17 +65,60 @@ def with_suites_joined(records: Sequence[Record]) -> list[Record]:
     return [replace(record, suite=names[record.suite]) for record in records]
 
 
+@dataclass
+class _Pool:
+    """The erased models behind one row's name."""
+
+    first: Record
+    models: dict[int, dict[str, str]]  # by seed
+
+
 def _named_by_model(records: Sequence[Record]) -> Iterator[Record]:
-    """The first model under a name keeps it. Any other gets a name that tells it apart."""
-    firsts: dict[tuple[str, str], Record] = {}
+    """The first model under a name keeps it, with the other seeds of its recipe. Any other gets a name of its own."""
+    named: dict[tuple[str, str], list[_Pool]] = {}
     for record in records:
-        first = firsts.setdefault((record.suite, record.method), record)
-        if record.models != first.models:
-            seed = f"seed {record.seed}, " if record.seed != first.seed else ""
+        pools = named.setdefault((record.suite, record.method), [])
+        pool = _pool_for(record, pools)
+        if pool is not pools[0]:
+            seed = f"seed {pool.first.seed}, " if pool.first.seed != pools[0].first.seed else ""
             remark = f"another model than {record.method}'s, stored under the same name"
-            name = f"{record.method} ({seed}model {digest(record.models)[:6]})"
+            name = f"{record.method} ({seed}model {digest(pool.first.models)[:6]})"
             record = replace(record, method=name, remarks=[*record.remarks, remark])
-        yield record
+        yield replace(record, seed=pool.first.seed) if record.method == UNEDITED else record
+
+
+def _pool_for(record: Record, pools: list[_Pool]) -> _Pool:
+    """The one that has this very model, or else one of its recipe that lacks its seed, or else a new one."""
+    same = [pool for pool in pools if pool.models.get(record.seed) == record.models]
+    open_ = [
+        pool
+        for pool in pools
+        if record.seed not in pool.models and (pool.first.recipe == record.recipe or pool.first.models == record.models)
+    ]
+    if not (found := same + open_):
+        pools.append(_Pool(record, {}))
+    pool = found[0] if found else pools[-1]
+    pool.models[record.seed] = record.models
+    return pool
+
+
+def pooled(seeds: Sequence[Record]) -> Record:
+    """The first seed's record, with the problems and remarks of all, and the means of their scores of whole sets."""
+    problems: dict[str, Problem] = {}
+    found = [(target, problem, record.seed) for record in seeds for target, problem in record.problems.items()]
+    for target, problem, seed in sorted(found, key=lambda each: WORST_FIRST.index(each[1]["status"])):
+        which = "" if all(record.problems.get(target) == problem for record in seeds) else f"seed {seed}: "
+        problems.setdefault(target, {"status": problem["status"], "message": which + problem["message"]})
+    set_scores = {
+        target: {
+            name: fmean(record.set_scores[target][name] for record in seeds)
+            for name in scores
+            if all(name in record.set_scores.get(target, {}) for record in seeds)
+        }
+        for target, scores in seeds[0].set_scores.items()
+    }
+    remarks = list(dict.fromkeys(remark for record in seeds for remark in record.remarks))
+    return replace(seeds[0], problems=problems, set_scores=set_scores, remarks=remarks)
 
 
 def _complete(record: Record) -> bool:

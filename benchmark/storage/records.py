@@ -23,6 +23,7 @@ from eraselab.plugins.spec import AttackSpec, MethodSpec
 from eraselab.utils.files import digest, slug, written_aside
 
 FORMAT = 2
+UNEDITED = "none"  # the row that every method is measured against
 BASE_MODEL = "unedited"  # its key in `models`
 KEY = ["target", "case"]
 # The harness's own, which no judge may write.
@@ -42,6 +43,7 @@ JUDGED = (
     "classified",
 )
 SECOND = "_by_"  # joins a column's name to that of a judge who is not its primary one
+WORST_FIRST = ("failed", "incomplete", "n/a")  # of the problems' statuses
 
 
 class Problem(TypedDict):
