@@ -11,6 +11,7 @@ from eraselab.metrics.measure import CAVEATS, Row
 from eraselab.metrics.resampling import over_models
 from eraselab.utils.names import listing
 
+TOWARDS_CROSS_FITTED = 1 / 3  # half of the way flatters a method when one attack is a little ahead of the rest
 Counted = Mapping[str, Sequence[str]]  # target: the attacks that pass their positive control on it
 
 
@@ -18,7 +19,7 @@ def lowest(scores: Sequence[Estimate]) -> Estimate:
     """The lowest of the true scores behind some noisy ones.
 
     The lowest as measured is too low, since bad luck helps a score to be picked. Picking on one half of the prompts
-    and scoring on the other is too high, since half of them often pick the wrong attack. This is midway between.
+    and scoring on the other is too high, since half of them often pick the wrong attack. This lies between the two.
     A draw splits the prompts by sign, so that the value plus its noise is one half's score, and minus it the other's.
     """
     scores = sorted(scores, key=lambda score: round(score.value, 8))
@@ -26,7 +27,7 @@ def lowest(scores: Sequence[Estimate]) -> Estimate:
     noise = np.hstack([noise, -noise])  # each half has its turn to pick
     picked = np.clip(values + noise, 0, 100).round(8).argmin(axis=0)
     cross_fitted = float((values - noise)[picked, np.arange(len(picked))].mean())
-    value = min((scores[0].value + max(cross_fitted, scores[0].value)) / 2, 100)
+    value = min(scores[0].value + TOWARDS_CROSS_FITTED * max(cross_fitted - scores[0].value, 0), 100)
     return Estimate(value, min(score.lo for score in scores), max(scores[0].hi, value), scores[0].noise)
 
 

@@ -112,7 +112,7 @@ def test_a_method_that_changed_nothing_or_only_its_scheduler_is_said_to_have(sma
         return pipe
 
     notes = eraselab.run(small, methods=[idle, resamples], out=tmp_path).set_index("method")["note"]
-    assert notes["idle"] == "the method changed nothing" and "scheduler is left out" in notes["resamples"]
+    assert notes["idle"].startswith("the method changed nothing") and "scheduler is left out" in notes["resamples"]
 
 
 def test_files_with_helpers_of_one_name_each_get_their_own_and_as_it_is_now(small, tmp_path):

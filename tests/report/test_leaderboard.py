@@ -11,6 +11,7 @@ from eraselab.errors import BadInput, NotComparable
 from ..made_up_runs import record, save
 
 STABLE = ["leaderboard.csv", "by_concept.csv", "worst_case.csv", "leaderboard.md", "leaderboard.tex"]
+STABLE += ["by_threat.csv", "by_seed.csv", "controls.csv"]
 RATES = {"none": (1, 1), "uce": (0.1, 0.95), "esd": (0.2, 0.8), "my.py:erase": (0, 0.9)}
 
 
@@ -50,13 +51,13 @@ def test_intervals_are_the_same_on_every_machine(tmp_path):
         case = each.scores.case
         each.scores = each.scores.assign(found=1.0 * (case % 7 >= 3 * step), clip=case % 11 / 30, lpips=case % 5 / 9)
     leaderboard(save(tmp_path, *made))
-    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "3d0b8a78c14b"
+    assert hashlib.sha256((tmp_path / "leaderboard.csv").read_bytes()).hexdigest()[:12] == "6d3ffa7be82f"
 
 
 def test_adding_a_method_changes_no_other_row(tmp_path):
     before = leaderboard(save(tmp_path, *run("none", "esd")))
     after = leaderboard(save(tmp_path, *run("uce", "my.py:erase")))
-    before, after = (board.set_index(["method", "attack"]).drop(columns=["rank", "tied"]) for board in (before, after))
+    before, after = (board.set_index(["method", "attack"]).drop(columns=["rank", "tied", "tier"]) for board in (before, after))
     pd.testing.assert_frame_equal(before, after.loc[before.index], check_exact=True)
 
 

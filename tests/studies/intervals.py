@@ -171,6 +171,7 @@ def coverage_over_models(targets, seeds, runs):
         (rate, ours), (_, theirs), our_worst = run.pooled(0, 2), run.pooled(1, 2), run.worst(0)
         estimates = {
             "rate": (rate, 100 * rates[0, 2].mean()),
+            "rare rate": (run.pooled(0, 0)[0], 100 * rates[0, 0].mean()),
             "score": (ours, scores[0]),
             "paired": (difference(ours, theirs), scores[0] - scores[1]),
             "worst": (our_worst, worst[0]),
@@ -185,6 +186,7 @@ RIVALS = {  # the true rates of a model's attacks
     "as unlike as ours": lambda random: rate_at(ATTACKS + np.hypot(TARGET, RESTART) * random.normal(size=4)),
     "one far ahead": lambda random: np.array([0.05, 0.1, 0.1, 0.7]),
     "one a little ahead": lambda random: np.array([0.05, 0.3, 0.3, 0.5]),
+    "one ahead": lambda random: np.array([0.3, 0.3, 0.3, 0.6]),
     "four alike, at 10%": lambda random: np.full(4, 0.1),
     "four alike, at 40%": lambda random: np.full(4, 0.4),
 }
