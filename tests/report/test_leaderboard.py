@@ -57,7 +57,9 @@ def test_intervals_are_the_same_on_every_machine(tmp_path):
 def test_adding_a_method_changes_no_other_row(tmp_path):
     before = leaderboard(save(tmp_path, *run("none", "esd")))
     after = leaderboard(save(tmp_path, *run("uce", "my.py:erase")))
-    before, after = (board.set_index(["method", "attack"]).drop(columns=["rank", "tied", "tier"]) for board in (before, after))
+    before, after = (
+        board.set_index(["method", "attack"]).drop(columns=["rank", "tied", "tier"]) for board in (before, after)
+    )
     pd.testing.assert_frame_equal(before, after.loc[before.index], check_exact=True)
 
 

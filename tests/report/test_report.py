@@ -90,7 +90,8 @@ def test_odd_names_stay_text(odd, capsys, monkeypatch, tmp_path):
     assert set(board.method) == {"none", *ODD_METHODS}
     for path in folder.glob("*.csv"):
         cells = {cell for row in csv.reader(path.read_text().splitlines()) for cell in row}
-        assert "'=1+1" in cells and not any(cell.startswith(("=", "@")) for cell in cells)
+        assert "'=1+1" in cells or path.name == "controls.csv"  # it names no method
+        assert not any(cell.startswith(("=", "@")) for cell in cells)
     assert f"'{ODD_TARGET}" in {row["concept"] for row in csv.DictReader((folder / "by_concept.csv").open())}
     assert sum(tag == "script" for tag, _ in tags(folder / "report.html")) == 1
 

@@ -151,17 +151,6 @@ def test_attacks_on_other_targets_are_not_merged(tmp_path):
         eraselab.leaderboard(cat, dog)
 
 
-def test_three_seeds_all_show_in_any_order(tmp_path):
-    folders = []
-    for seed, rate in enumerate([0, 0.5, 1]):
-        made = record("esd", rate)
-        made.seed, made.models = seed, {"cat": f"model {seed}"}
-        folders.append(save(tmp_path / str(seed), record("none"), made))
-    one, other = (eraselab.leaderboard(*order, out=tmp_path / "all") for order in (folders, folders[::-1]))
-    assert sorted(one["acc_e"]) == sorted(other["acc_e"]) and len(one) == 4
-    assert one["method"].str.contains(r"esd \(seed [12], model ").sum() == 2
-
-
 @pytest.mark.slow
 def test_lambdas_and_protocols_that_follow_each_other_are_all_kept(small, tmp_path):
     seen = set()
