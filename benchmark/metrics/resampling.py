@@ -147,7 +147,7 @@ class Clusters:
         weighted = self.weights * values.mean(axis=0)
         sources = _among_seeds(values @ self.weights, method)
         if self.draws_targets:
-            means = np.bincount(self.target, weighted) * float(len(self.targets))
+            means = (np.bincount(self.target, weighted) * len(self.targets)).astype(float)
             sources.append(Variation.among("targets", self.targets, means))
         totals = np.bincount(self.cluster, weighted).astype(float)
         if not self.go_with_targets:

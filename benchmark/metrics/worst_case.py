@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from eraselab.metrics.balance import Metrics
 from eraselab.metrics.intervals import Estimate
 from eraselab.metrics.measure import CAVEATS, Row
 from eraselab.metrics.resampling import over_models
@@ -82,7 +83,7 @@ def _obstacle(rows: Mapping[str, Row], attacks: Sequence[str]) -> Row | None:
 def _of_one_model(rows: Sequence[Row]) -> Row:
     rows = [row for row in rows if not never_moved(row)] or rows
     picked = min(rows, key=lambda row: round(row.metrics["score"].value, 8))
-    metrics = {side: picked.metrics[side] for side in ("erasure", "retention") if side in picked.metrics}
+    metrics: Metrics = {side: picked.metrics[side] for side in ("erasure", "retention") if side in picked.metrics}
     metrics["score"] = lowest([row.metrics["score"] for row in rows])
     return Row(picked.images, n=picked.n, metrics=metrics, basis=picked.basis, under=[picked.record.attack])
 

@@ -84,8 +84,8 @@ def coverage(layout, runs):
 
 EXPERIMENTS = [(1, 1), (1, 3), (2, 2), (3, 2), (6, 1), (6, 2), (6, 3), (12, 2)]  # targets, seeds
 IMAGES, OTHERS, KEEPS = 12, 24, 0.95  # of each erased concept, and of 12 other concepts
-# Deviations on the probit scale. With these, about half of the models show the concept in under 10% or over 90% of
-# images, as under concept inversion and LEDITS++ on the sandbox, and a seed moves a middling rate by 10 points.
+# Deviations on the probit scale. With these, four in ten of the models show the concept in under 10% or over 90% of
+# images, as under concept inversion and LEDITS++ on the sandbox, and a seed moves a middling rate by about 14 points.
 TARGET, SEED, RESTART, PROMPT = 1.5, 0.4, 0.7, 0.5
 ATTACKS = np.array([-3.0, -1.0, -0.5, -0.5])  # how strong each is: plain prompts, and three that compete
 
