@@ -211,7 +211,7 @@ def _notes(rows: Sequence[Row]) -> list[str]:
 def _note(remark: str, methods: Sequence[str], everyone: int) -> str:
     if len(methods) == everyone:
         return remark[:1].upper() + remark[1:]
-    return f"{listing(methods) if remark in CAVEATS else ', '.join(methods)}: {remark}"
+    return f"{listing(sorted(methods)) if remark in CAVEATS else ', '.join(methods)}: {remark}"
 
 
 def _basis_notes(rows: Sequence[Row]) -> list[str]:

@@ -202,6 +202,8 @@ def _from_format_1(record: Record) -> Record:
     record.models, record.seed = provenance.pop("edits", {}), provenance.pop("seed", 0)
     method = record.method.partition(":")[0]
     record.trained = method not in BUILT_IN["method"] or MethodSpec.parse(method).trains
+    if method in BUILT_IN["method"]:
+        record.never_saw = list(MethodSpec.parse(method).info.never_saw)
     record.sensitive = bool(len(scores) and scores["prompt"].str.fullmatch("[0-9a-f]{32}").all())
     if "model" in protocol:
         provenance["model"] = protocol.pop("model")  # type: ignore[typeddict-item]
