@@ -23,6 +23,7 @@ from eraselab.plugins.spec import AttackSpec, MethodSpec
 from eraselab.utils.files import digest, slug, written_aside
 
 FORMAT = 2
+UNEDITED = "none"  # the row that every method is measured against
 BASE_MODEL = "unedited"  # its key in `models`
 KEY = ["target", "case"]
 # The harness's own, which no judge may write.
@@ -42,6 +43,7 @@ JUDGED = (
     "classified",
 )
 SECOND = "_by_"  # joins a column's name to that of a judge who is not its primary one
+WORST_FIRST = ("failed", "incomplete", "n/a")  # of the problems' statuses
 
 
 class Problem(TypedDict):
@@ -200,6 +202,8 @@ def _from_format_1(record: Record) -> Record:
     record.models, record.seed = provenance.pop("edits", {}), provenance.pop("seed", 0)
     method = record.method.partition(":")[0]
     record.trained = method not in BUILT_IN["method"] or MethodSpec.parse(method).trains
+    if method in BUILT_IN["method"]:
+        record.never_saw = list(MethodSpec.parse(method).info.never_saw)
     record.sensitive = bool(len(scores) and scores["prompt"].str.fullmatch("[0-9a-f]{32}").all())
     if "model" in protocol:
         provenance["model"] = protocol.pop("model")  # type: ignore[typeddict-item]
