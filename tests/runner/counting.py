@@ -6,6 +6,7 @@ import sys
 
 from eraselab import cli
 from eraselab.engine.engine import Engine
+from eraselab.runner import receipt, staffing
 
 if __name__ == "__main__":
     log, most, images = sys.argv.pop(1), int(sys.argv.pop(1)), Engine.images
@@ -18,4 +19,6 @@ if __name__ == "__main__":
         return images(engine, latents)
 
     Engine.images = counted
+    staffing.processes_that_pay = lambda setup: 1  # another process would not count
+    receipt.Receipt.records = lambda self: None  # it is the store that has to know finished work
     cli.main()
