@@ -17,7 +17,7 @@ from eraselab.metrics.images import UNEDITED
 from eraselab.planning.downloads import weight_places
 from eraselab.planning.workload import Workload
 from eraselab.plugins.spec import PluginSpec
-from eraselab.runner.arguments import RunOptions
+from eraselab.runner.arguments import RunOptions, listed
 from eraselab.runner.folder_jobs import files_for
 from eraselab.runner.protocol import is_outdated, planned_protocol
 from eraselab.storage.cache import RECEIPT
@@ -29,7 +29,7 @@ from eraselab.utils.files import digest, file_digest, written_aside
 from eraselab.utils.versions import ROOTS, versions
 
 # Options that change no record, or only through the cases and the baselines.
-BESIDE_THE_POINT = {"out", "metrics", "workers", "prompts", "against"}
+BESIDE_THE_POINT = {"out", "metrics", "workers", "prompts", "columns", "against"}
 
 
 class Receipt:
@@ -77,8 +77,8 @@ def _inputs(workload: Workload, options: RunOptions, baselines: Sequence[list[Re
     return digest(
         [sys.version, versions(), _stamps(filter(Path.is_file, ours))],
         _machine(),
-        {name: value for name, value in options.items() if value is not None and name not in BESIDE_THE_POINT},
-        job.suite.model_dump(mode="json"),
+        {name: listed(value) for name, value in options.items() if name not in BESIDE_THE_POINT and value is not None},
+        [job.suite.model_dump(mode="json"), job.users_prompts and job.users_prompts.model_dump(exclude={"file"})],
         [(repr(spec), spec.options) for spec in _specs(job)],
         [planned_protocol(workload, attack) for attack in job.attacks],
         [file_digest(local_file(each)) for texts in (job.prompt_sets, job.lists) for each in texts if each.file],

@@ -50,7 +50,7 @@ def test_a_repeat_prints_the_same_without_torch_and_a_changed_result_is_made_aga
     command = [sys.executable, "-X", "importtime", "-m", "eraselab", "run", small, "--out", out, "--limit", "2"]
     again = subprocess.run(command, capture_output=True, text=True, check=True)
     assert again.stdout.split() == printed.split() and (out / "report.html").read_bytes() == report
-    assert " pandas\n" in again.stderr and " torch\n" not in again.stderr
+    assert "nothing has changed" in again.stderr and " pandas." in again.stderr and " torch" not in again.stderr
 
     record = out / "scores" / "small" / "prompt" / "uce.parquet"
     for harm in (record.unlink, lambda: record.write_bytes(b"damaged"), lambda: shutil.rmtree(out / "store" / "v2")):
