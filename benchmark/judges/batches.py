@@ -1,13 +1,14 @@
 """Running a judge's network over many inputs in bounded memory."""
 
 import os
+import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from cachetools import LRUCache
+from cachetools import RRCache
 from torch import Tensor
 
 from eraselab.errors import EraselabError
@@ -58,11 +59,16 @@ def in_batches(
 
 
 class Memo:
-    """A batched function that remembers its newest results, up to a number of megabytes."""
+    """A batched function that remembers its results, up to a number of megabytes.
+
+    When full it forgets at random. Each method goes through the same items in the same order, so the oldest is the
+    one that is wanted next.
+    """
 
     def __init__(self, compute: Callable[[list[Any]], Tensor], megabytes: int) -> None:
         self.compute = compute
-        self.known: LRUCache[Hashable, Tensor] = LRUCache(megabytes * 2**20, getsizeof=lambda row: row.nbytes)
+        choice = random.Random(0).choice  # not the global generator, which a method may have seeded
+        self.known: RRCache[Hashable, Tensor] = RRCache(megabytes * 2**20, choice, getsizeof=lambda row: row.nbytes)
 
     def __call__(self, items: Sequence[Hashable]) -> Tensor:
         rows = {item: self.known[item] for item in items if item in self.known}

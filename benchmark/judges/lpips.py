@@ -36,10 +36,10 @@ class Lpips:
             raise BadInput(f"LPIPS with {net} needs a size of at least {SMALLEST[net]}, not {size}")
         self.device, self.size = device, size
         with loading(f"LPIPS's {net} backbone", "the file does not hold that network; delete it and fetch it again"):
-            network = _network(net)
+            network = stock_network(net)
         self.scoring = {"lpips": f"{net}, {size} px"}
         self.identity = f"lpips {net} {weights_digest(network)}, {size} px bilinear"
-        self.network = frozen(network, device)
+        self.network = frozen(network, device).to(memory_format=torch.channels_last)
         if device == "cpu":
             _use_winograd(self.network.net)
         # An image's features take 2 MB at 64 px, and grow with its area.
@@ -108,7 +108,8 @@ def _use_winograd(backbone: nn.Module) -> None:
             backbone.set_submodule(name, _Winograd(layer))
 
 
-def _network(net: str) -> Any:
+def stock_network(net: str) -> Any:
+    """The `lpips` package's own module, on this backbone."""
     kind = "alex" if net == "alex" else "vgg"
     path = LPIPS_BACKBONES[net].fetch()
     backbone = read_state_dict(path / "model.safetensors" if path.is_dir() else path)
@@ -120,4 +121,4 @@ def _network(net: str) -> Any:
     network.net.load_state_dict(trunk, assign=True)
     heads = torch.load(str(files("lpips") / f"weights/v0.1/{kind}.pth"), map_location="cpu", weights_only=True)
     network.lins.load_state_dict({key.removeprefix("lin"): value for key, value in heads.items()}, assign=True)
-    return network.to(memory_format=torch.channels_last)
+    return network

@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -16,7 +18,7 @@ from eraselab.models.files import ERASED, INDEX, erased_before, note_erased
 from eraselab.runner.worker import Worker
 from eraselab.storage.case_folders import file_name
 from eraselab.storage.image_cache import png
-from eraselab.types import Case, batches
+from eraselab.types import Case, Pixels, batches
 from eraselab.utils.files import case_key, digest, writing_to, written_aside
 from eraselab.utils.progress import console, progress
 
@@ -64,13 +66,22 @@ def save_images(worker: Worker, model: ErasedModel, cases: list[Case], folder: P
     if model_there not in (None, identity):
         raise BadInput(f"{folder} already holds images of another model or sampler; name a new folder")
     worker.expect(len(cases))
-    with progress("generating", len(cases)) as advance, writing_to(folder):
+
+    def write(drawn: tuple[Case, Pixels]) -> None:
+        case, image = drawn
+        with written_aside(folder / file_name(case)) as aside:
+            aside.write_bytes(png(image, model=identity, case=case_key(case)))
+
+    # A batch is written while the next is drawn, or a GPU would stand idle while its images are compressed.
+    with progress("generating", len(cases)) as advance, writing_to(folder), ThreadPoolExecutor(1) as background:
+        writing: Iterator[None] = iter(())
         for batch in batches(cases, worker.host.engine.batch_size):
-            for case, image in zip(batch, worker.host.draw(model, list(batch)), strict=True):
-                lost += image is None
-                if image is not None:
-                    with written_aside(folder / file_name(case)) as aside:
-                        aside.write_bytes(png(image, model=identity, case=case_key(case)))
+            images = worker.host.draw(model, list(batch))
+            drawn = [(case, image) for case, image in zip(batch, images, strict=True) if image is not None]
+            lost += len(batch) - len(drawn)
+            list(writing)  # waits, and raises what went wrong
+            writing = background.map(write, drawn)
             advance(len(batch))
+        list(writing)
     if lost:
         raise EraselabError(f"{lost} of {len(cases)} images were not finite or blank, and were not written")

@@ -4,6 +4,7 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
@@ -17,6 +18,7 @@ from eraselab.attacks.masactrl import masactrl
 from eraselab.engine import tuning
 from eraselab.engine.engine import Engine
 from eraselab.engine.fast_unet import forward as unet
+from eraselab.engine.fast_unet import kernels
 from eraselab.engine.load import load_pipeline
 from eraselab.erasure.erased_model import UNEDITED, ErasedModel
 from eraselab.errors import BadInput
@@ -24,6 +26,7 @@ from eraselab.models.files import WEIGHTS
 from eraselab.suites.schema import Sampler
 from eraselab.timing import stock
 from eraselab.types import Case
+from eraselab.utils import winograd
 
 CASES = [Case(0, "a fox", 7), Case(1, "", 7), Case(2, "a bus at night in neon style", 2**32 - 1)]
 EDITS = [replace(case, edit=edit) for case in CASES[::2] for edit in ("wearing a crown", "hat")]
@@ -89,6 +92,15 @@ def test_the_fast_unet_equals_the_stock_one_on_random_architectures(seed):
     assert unet.is_plain(network)
     expected = network(latents.repeat(3, 1, 1, 1), t.repeat(3), context).sample
     torch.testing.assert_close(unet.predict(network, latents, t, context), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_wide_layers_by_winograds_method_equal_stock(sandbox_pipe, monkeypatch):
+    expected = stock.generate(sandbox_pipe, FAST, CASES, 3)
+    monkeypatch.setattr(kernels, "WINOGRAD_CHANNELS", 1)
+    monkeypatch.setattr(kernels, "WINOGRAD_PIXELS", 1)
+    with patch.object(winograd, "convolve", wraps=winograd.convolve) as convolve:
+        assert apart(engine_of(sandbox_pipe).generate(CASES), expected) <= 2
+    assert convolve.called
 
 
 def test_the_blocks_as_the_compiler_traces_them_equal_stock(sandbox_pipe, monkeypatch):

@@ -1,5 +1,7 @@
 """What all judges share: missing weights, remembered results and reading files."""
 
+import random
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -31,6 +33,19 @@ def test_memo_is_right_and_bounded(calls):
     for items in calls:
         assert memo(items)[:, 0].tolist() == items
         assert len(memo.known) <= 4
+
+
+def test_memo_still_helps_when_the_items_just_outgrow_it():
+    computed = []
+
+    def compute(items):
+        computed.extend(items)
+        return torch.zeros(len(items), 2**12)  # 64 fit
+
+    memo, state = Memo(compute, megabytes=1), random.getstate()
+    for item in [*range(70)] * 5:
+        memo([item])
+    assert len(computed) < 2 * 70 and random.getstate() == state
 
 
 def test_files_stream_in_order_and_bad_paths_are_named(tmp_path):
