@@ -1,16 +1,14 @@
 """The verbs, as Python functions. Each checks its input before it imports torch or loads a model."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from eraselab.errors import BadInput, EraselabError, portable, unknown
+from eraselab.errors import BadInput, EraselabError, portable
 from eraselab.judges.files import ImageLike, checked_images, judge_files
 from eraselab.metrics.own import checked_metrics
 from eraselab.planning.downloads import fetch_downloads, job_to_fetch
@@ -24,7 +22,7 @@ from eraselab.storage.case_folders import file_name, model_of_images
 from eraselab.storage.history import History, replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Sampler, SuiteLike, load_suite
+from eraselab.suites.schema import SuiteLike, load_suite
 from eraselab.utils.files import only_writer
 from eraselab.utils.progress import console
 
@@ -32,8 +30,6 @@ if TYPE_CHECKING:
     from eraselab.erasure.erased_model import ErasedModel
     from eraselab.report.build import Leaderboard
     from eraselab.runner.worker import Worker
-
-TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
 
 
 @verb
@@ -346,42 +342,28 @@ def neighbours(suite: SuiteLike = "sandbox", **options: Unpack[Options]) -> pd.D
 
 @verb
 def speed(
-    parts: str | Sequence[str] | None = None, *, sd14: bool = False, images: int = 256, **options: Unpack[Options]
+    parts: str | Sequence[str] | None = None,
+    *,
+    sd14: bool = False,
+    images: int = 128,
+    full: bool = False,
+    **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Time features beside the stock way, and return the ratios.
 
     Args:
-        parts: Some of "generation", "attacks", "judges", "scripts", "methods" and "suite". By default all.
+        parts: Some of those that `eraselab speed --help` lists. By default all.
         sd14: Use Stable Diffusion 1.4's networks with random weights, instead of the sandbox.
         images: The size of the generation job, which decides whether to compile.
+        full: Run whole suites, trainings and searches. By default they are cut short.
         **options
 
     Example:
         >>> eraselab.speed("generation")[["feature", "stock", "ratio"]]
     """
-    parts = listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
-    if strangers := set(parts) - set(TIMED):
-        raise unknown("part", min(strangers), TIMED)
-    if images < 1:
-        raise BadInput(f"there must be at least 1 image, not {images}")
-    job = job_of("sandbox", options)
-    check_job(job, options)
-    setup = setup_of(job, options)
-    from eraselab.timing.architecture import save_random_stable_diffusion
-    from eraselab.timing.race import Race
-    from eraselab.utils.devices import choose_device, own_random_state
+    from eraselab.timing import request
 
-    with tempfile.TemporaryDirectory() as folder, own_random_state():
-        if sd14:
-            save_random_stable_diffusion(Path(folder), str(choose_device(setup.device)))
-            job.suite.model, job.suite.sampler, job.suite.attack = folder, Sampler(name="ddim"), {}
-        race, laps = Race(setup, images), []
-        for lap in (lap for part in parts for lap in getattr(race, part)()):
-            console.print(f"{lap.feature}: {lap.seconds:.4g} s, stock {lap.stock_seconds or float('nan'):.4g} s")
-            laps.append(asdict(lap))
-    table = pd.DataFrame(laps).astype({"stock_seconds": float, "difference": float})
-    table.insert(4, "ratio", (table["stock_seconds"] / table["seconds"]).round(2))
-    return table.round(5)
+    return request.speed(listed(parts), sd14, images, full, options)
 
 
 def _images(value: Any) -> list[Any]:

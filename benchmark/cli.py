@@ -19,6 +19,7 @@ from eraselab.binder.cli import app as binder
 from eraselab.errors import BadInput, one_line
 from eraselab.plugins.isolation import server
 from eraselab.sandbox.cli import app as sandbox
+from eraselab.timing.parts import PARTS
 from eraselab.utils.downloads import Unavailable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -208,13 +209,14 @@ def check(
 
 @command("methods", "judges", "device", "dtype", *SPEED)
 def speed(
-    parts: Annotated[list[str] | None, Argument(help="generation, attacks, judges, scripts, methods or suite.")] = None,
+    parts: Annotated[list[str] | None, Argument(help=f"Some of {', '.join(PARTS)}. Default: all.")] = None,
     sd14: Annotated[bool, Option("--sd14", help="Use Stable Diffusion 1.4's networks, with random weights.")] = False,
-    images: Annotated[int, Option(help="The size of the generation job, which decides whether to compile.")] = 256,
+    images: Annotated[int, Option(help="The size of the generation job, which decides whether to compile.")] = 128,
+    full: Annotated[bool, Option("--full", help="Run whole suites, trainings and searches.")] = False,
     **options: Any,
 ) -> None:
     """Time each feature beside stock diffusers, as CSV."""
-    _print_csv(eraselab.speed(parts, sd14=sd14, images=images, **options))
+    _print_csv(eraselab.speed(parts, sd14=sd14, images=images, full=full, **options))
 
 
 @app.command("list")

@@ -4,7 +4,7 @@ The tests hold the engine to these, and `eraselab speed` times it against them.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 from unittest.mock import patch
@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.functional import to_tensor
 
 from eraselab.engine.load import Pipeline
 from eraselab.engine.noise import generator_for, starting_noise
 from eraselab.engine.schedulers import make_scheduler
 from eraselab.suites.schema import Sampler
-from eraselab.types import Case, Pixels, batches, box_slices
+from eraselab.types import Case, Picture, Pixels, Scores, batches, box_slices
 
 
 def _as(kind: str, pipe: Pipeline, scheduler: Any) -> Pipeline:
@@ -122,16 +123,21 @@ def _counting_words(tokenizer: Any) -> Any:
     return counting
 
 
-def esd(pipe: Pipeline, concept: str, steps: int, sampling_steps: int) -> None:
-    """ESD-x as its script runs: float32, a new trajectory of the model in training for each update."""
+def esd(pipe: Pipeline, concept: str, options: Mapping[str, Any]) -> None:
+    """ESD-x as its script runs: float32, a new trajectory of the model in training for each update.
+
+    It has our ESD's `Training` options for the amount of work, and for the learning rate.
+    """
+    steps, rows, sampling_steps = options["steps"], options["batch"], options["sampling_steps"]
     frozen, scheduler = copy.deepcopy(pipe.unet), make_scheduler(pipe, "ddim", sampling_steps)
     trained = [p.requires_grad_() for name, p in pipe.unet.requires_grad_(False).named_parameters() if "attn2" in name]
-    optimiser, side = torch.optim.Adam(trained, 1e-5), pipe.unet.config.sample_size
+    optimiser, side = torch.optim.Adam(trained, options["lr"]), pipe.unet.config.sample_size
     with torch.no_grad():
-        c, empty = pipe.encode_prompt(concept, pipe.device, 1, True)
+        c, empty = pipe.encode_prompt(concept, pipe.device, rows, True)
     for step in range(steps):
-        stop = int((step + 0.5) * sampling_steps / steps)  # evenly spread, as the script's random stops are on average
-        z = torch.randn(1, 4, side, side, device=pipe.device)
+        # Evenly spread, as the script's random stops are on average.
+        stop = int((step + 0.5) / steps * options["noisy"] * sampling_steps)
+        z = torch.randn(rows, 4, side, side, device=pipe.device)
         with torch.no_grad():
             for t in scheduler.timesteps[:stop]:
                 e0, ec = pipe.unet(torch.cat([z, z]), t, torch.cat([empty, c])).sample.chunk(2)
@@ -160,3 +166,14 @@ def uce(pipe: Pipeline, concepts: Sequence[str], keep: Sequence[str]) -> None:
                 left += w @ rows[wanted] @ rows[text].T
                 right += rows[text] @ rows[text].T
             w.copy_(left @ right.inverse())
+
+
+@torch.no_grad()
+def lpips(network: Any, size: int, pictures: Sequence[Picture]) -> list[Scores]:
+    """By the `lpips` package's own module, a pair at a time."""
+    device = next(network.parameters()).device
+
+    def tensor(pixels: Any) -> Tensor:
+        return to_tensor(Image.fromarray(pixels).resize((size, size), Image.Resampling.BILINEAR))[None].to(device)
+
+    return [{"lpips": network(tensor(p.pixels), tensor(p.reference), normalize=True).item()} for p in pictures]
