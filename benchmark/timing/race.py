@@ -28,7 +28,7 @@ from eraselab.utils.devices import choose_device
 T = TypeVar("T")
 # Unless the race is `full`, a suite has this many images for each model and attack, and these options are a tenth.
 LIMIT = 8
-LENGTHS = ("steps", "generations", "images")
+LENGTHS = ("steps", "generations", "images", "timesteps", "tries")
 PLAINLY = "the same code on diffusers' own networks, drawing an image at a time"
 
 
@@ -78,7 +78,7 @@ class Race:
         """The options that cut a training or a search short."""
         names = [] if self.full or not spec.is_built_in else LENGTHS
         given = spec.all_options if names and isinstance(spec, MethodSpec) else spec.options
-        return {name: math.ceil(given[name] / 10) for name in names if name in given}
+        return {name: math.ceil(given[name] / 10) for name in names if isinstance(given.get(name), int)}
 
     def shortened(self, spec: MethodSpec | AttackSpec, written: str) -> str:
         """As written, with its `lengths`."""

@@ -1,4 +1,4 @@
-"""What a user of diffusers would write in place of `eraselab generate`. It is run by its path, and imports none of ours.
+"""What a user of diffusers would write in place of `eraselab generate`. It is run by its path, without us.
 
 python stock_generate.py MODEL PROMPTS OUT DEVICE DTYPE STEPS GUIDANCE BATCH
 """

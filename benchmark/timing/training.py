@@ -47,6 +47,7 @@ def methods(race: Race) -> Iterator[Lap]:
         with worker.erase(method, target):  # leaving it ends the process of a user's method
             pass
 
+    edit(race.worker, MethodSpec.parse("uce"))  # a process's first edit also imports and warms up
     for method in race.job.methods[1:]:
         short = replace(method, given=method.given | race.lengths(method))
         seconds = race.timed(partial(edit, race.worker_for(race.job), short))[0]
@@ -78,7 +79,7 @@ def searches(race: Race) -> Iterator[Lap]:
     for name in (attack.name for attack in built_in("attack") if _is_search(attack) and not race.job.why_not(attack)):
         first = AttackSpec.rows(name, suite.attack)[0]  # of those that it sweeps
         label = race.shortened(first, first.label)
-        job = Job(suite, limit=16 if race.full else 4, methods=["uce"], attacks=[label], judges=["sandbox"])
+        job = Job(suite, limit=16 if race.full else 2, methods=["uce"], attacks=[label], judges=["sandbox"])
         seconds = _evaluating(race, race.worker_for(job))
         with race.plain_worker(job) as plain:
             theirs = _evaluating(race, plain)
