@@ -1,5 +1,6 @@
 """How many workers a run gets, and of which kind."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,11 +29,11 @@ WORKER_BYTES, PARAMETER_BYTES = 2e9, 28
 
 
 @contextmanager
-def workers_for(setup: Setup, options: RunOptions) -> Iterator[Workers]:
-    """As `workers` and `ray_address` say. Without them, a CPU gets as many processes as pay."""
-    asked, address = options.get("workers"), options.get("ray_address")
+def workers_for(setup: Setup, options: RunOptions, most: int = sys.maxsize) -> Iterator[Workers]:
+    """As `workers` and `ray_address` say, up to `most`. Without them, a CPU gets as many processes as pay."""
+    asked, address = min(options.get("workers") or 0, most) or None, options.get("ray_address")
     on_cpu = not address and choose_device(setup.device).type == "cpu"
-    if on_cpu and (count := asked or processes_that_pay(setup)) > 1:
+    if on_cpu and (count := asked or min(processes_that_pay(setup), most)) > 1:
         with local_workers(setup, count) as local:
             yield local
     elif address or (asked or 1) > 1:

@@ -38,12 +38,18 @@ def tune(suite: SuiteLike, trials: int, folder: Path, options: TuneOptions) -> p
     check_device(options)
     require_gpu_for_days(Plan(job), options)
     fetch_downloads(job)
-    from eraselab.runner.loop import OneWorker
+    from eraselab.runner.staffing import workers_for
     from eraselab.tuning.loop import Tuner
     from eraselab.utils.devices import own_random_state
 
-    with only_writer(folder), own_random_state():
-        tuner = Tuner(job, OneWorker(setup_of(job, options, folder)), folder, read_trials(folder))
+    setup = setup_of(job, options, folder)
+    # A method's trials follow one another, so more workers than methods would only wait.
+    with (
+        only_writer(folder),
+        own_random_state(),
+        workers_for(setup, {"workers": options.get("workers")}, most=len(spaces)) as workers,
+    ):
+        tuner = Tuner(job, workers, folder, read_trials(folder))
         found = tuner.tune(spaces, trials)
         write_best(table, tuner.trials, found, folder)
     winners = {label: best(own) for label, own in found.items()}
