@@ -1,16 +1,14 @@
 """The verbs, as Python functions. Each checks its input before it imports torch or loads a model."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from eraselab.errors import BadInput, EraselabError, portable, unknown
+from eraselab.errors import BadInput, EraselabError, portable
 from eraselab.judges.files import ImageLike, checked_images, judge_files
 from eraselab.metrics.own import checked_metrics
 from eraselab.planning.downloads import fetch_downloads, job_to_fetch
@@ -18,13 +16,14 @@ from eraselab.planning.plan import Plan
 from eraselab.plugins.spec import JudgeSpec, Wanted
 from eraselab.report.published.figures import names_published
 from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, TuneOptions, listed, verb
-from eraselab.runner.request import check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.request import check_device, check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.whole_run import finished_run
 from eraselab.storage import cache
 from eraselab.storage.case_folders import file_name, model_of_images
-from eraselab.storage.history import History, replaced_models
+from eraselab.storage.history import replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Sampler, SuiteLike, load_suite
+from eraselab.suites.schema import SuiteLike, load_suite
 from eraselab.utils.files import only_writer
 from eraselab.utils.progress import console
 
@@ -32,8 +31,6 @@ if TYPE_CHECKING:
     from eraselab.erasure.erased_model import ErasedModel
     from eraselab.report.build import Leaderboard
     from eraselab.runner.worker import Worker
-
-TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
 
 
 @verb
@@ -54,30 +51,14 @@ def run(suite: SuiteLike = "sandbox", *, show: bool = False, **options: Unpack[R
         >>> board[["method", "acc_e", "acc_p"]]
     """
     planned, folder, baselines = plan_of(suite, options, job_to_fetch)
-    job, workers, ray_address = planned.job, options.get("workers"), options.get("ray_address")
-    if not ray_address:  # a cluster's own nodes have the cards and the downloads
-        require_gpu_for_days(planned, options)
-        fetch_downloads(job)
-    setup, metrics = setup_of(job, options, folder, bool(options.get("keep_images"))), metrics_of(job, options)
+    job, theirs = planned.job, [record for records in baselines for record in records]
     from eraselab.report.build import rebuild
-    from eraselab.runner.loop import OneWorker, run_job
-    from eraselab.utils.devices import own_random_state
 
-    with only_writer(folder), own_random_state():
-        history = History(folder, job.suite.name)
-        history.begin((attack.label, method.label) for method in job.methods for attack in job.attacks)
-        if ray_address or (workers or 1) > 1:
-            from eraselab.runner.cluster import ray_workers
-
-            with ray_workers(setup, workers, ray_address) as many:
-                finished = run_job(setup, many, history, baselines)
-        else:
-            finished = run_job(setup, OneWorker(setup), history, baselines)
-        theirs = [record for records in baselines for record in records]
-        board = _shown(rebuild(theirs, folder, metrics=metrics, own={record.path for record in finished.records}), show)
+    with finished_run(planned, options, folder, baselines) as (own, tracebacks):
+        board = _shown(rebuild(theirs, folder, metrics=metrics_of(job, options), own=own), show)
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
-    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": finished.tracebacks}
+    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": tracebacks}
     return board
 
 
@@ -96,7 +77,10 @@ def plan(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Data
     Example:
         >>> print(*eraselab.plan("characters", methods="uce").attrs["totals"], sep="\\n")
     """
-    return plan_of(suite, options)[0].table(options.get("compile"))
+    planned = plan_of(suite, options)[0]
+    if not options.get("ray_address"):
+        check_device(options)
+    return planned.table(options.get("compile"))
 
 
 @verb
@@ -110,7 +94,7 @@ def fetch(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Dat
     Example:
         >>> eraselab.fetch("imagenette")["bytes"].sum()
     """
-    job = plan_of(suite, {**options, "device": None}, job_to_fetch)[0].job  # the card may be another machine's
+    job = plan_of(suite, options, job_to_fetch)[0].job
     rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
 
@@ -170,7 +154,7 @@ def leaderboard(
 
 
 def scores(folder: Place) -> pd.DataFrame:
-    """The per-image scores of all the records in a folder, each row with its suite, attack and method.
+    """The per-image scores of all the records in a folder, each row with its suite, attack, method and `method_seed`.
 
     Args:
         folder: A run's folder, or a folder of those.
@@ -180,9 +164,10 @@ def scores(folder: Place) -> pd.DataFrame:
         >>> images.query("erased and found == 1 and method != 'none'")[["method", "prompt", "seed"]]
     """
     records = read_folder(Path(folder).expanduser())
-    labels = [(record.suite, record.attack, record.method) for record in records]
-    table = pd.concat([record.scores for record in records], keys=labels, names=["suite", "attack", "method", None])
-    return table.reset_index(level=[0, 1, 2], allow_duplicates=True).reset_index(drop=True)
+    labels = [(record.suite, record.attack, record.method, record.seed) for record in records]
+    names = ["suite", "attack", "method", "method_seed", None]
+    table = pd.concat([record.scores for record in records], keys=labels, names=names)
+    return table.reset_index(level=[0, 1, 2, 3], allow_duplicates=True).reset_index(drop=True)
 
 
 def check(
@@ -346,19 +331,26 @@ def neighbours(suite: SuiteLike = "sandbox", **options: Unpack[Options]) -> pd.D
 
 @verb
 def speed(
-    parts: str | Sequence[str] | None = None, *, sd14: bool = False, images: int = 256, **options: Unpack[Options]
+    parts: str | Sequence[str] | None = None,
+    *,
+    sd14: bool = False,
+    images: int = 128,
+    full: bool = False,
+    **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Time features beside the stock way, and return the ratios.
 
     Args:
-        parts: Some of "generation", "attacks", "judges", "scripts", "methods" and "suite". By default all.
+        parts: Some of those that `eraselab speed --help` lists. By default all.
         sd14: Use Stable Diffusion 1.4's networks with random weights, instead of the sandbox.
         images: The size of the generation job, which decides whether to compile.
+        full: Run whole suites, trainings and searches. By default they are cut short.
         **options
 
     Example:
         >>> eraselab.speed("generation")[["feature", "stock", "ratio"]]
     """
+<<<<<<< HEAD
     parts = listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
     if strangers := set(parts) - set(TIMED):
         raise unknown("part", min(strangers), TIMED)
@@ -366,22 +358,16 @@ def speed(
         raise BadInput(f"there must be at least 1 image, not {images}")
     job = job_of("sandbox", options)
     check_job(job, options)
+    check_device(options)
     setup = setup_of(job, options)
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
     from eraselab.utils.devices import choose_device, own_random_state
+=======
+    from eraselab.timing import request
+>>>>>>> cpu
 
-    with tempfile.TemporaryDirectory() as folder, own_random_state():
-        if sd14:
-            save_random_stable_diffusion(Path(folder), str(choose_device(setup.device)))
-            job.suite.model, job.suite.sampler, job.suite.attack = folder, Sampler(name="ddim"), {}
-        race, laps = Race(setup, images), []
-        for lap in (lap for part in parts for lap in getattr(race, part)()):
-            console.print(f"{lap.feature}: {lap.seconds:.4g} s, stock {lap.stock_seconds or float('nan'):.4g} s")
-            laps.append(asdict(lap))
-    table = pd.DataFrame(laps).astype({"stock_seconds": float, "difference": float})
-    table.insert(4, "ratio", (table["stock_seconds"] / table["seconds"]).round(2))
-    return table.round(5)
+    return request.speed(listed(parts), sd14, images, full, options)
 
 
 def _images(value: Any) -> list[Any]:
@@ -404,12 +390,14 @@ def _exit_code(rows: pd.DataFrame) -> int:
 @contextmanager
 def _worker(job: Job, options: Options, draws_cases: bool = False) -> Iterator["Worker"]:
     check_job(job, options)
+    check_device(options)
     require_gpu_for_days(Plan(job), options, draws_cases)
+    setup = setup_of(job, options)
     from eraselab.runner.worker import Worker
     from eraselab.utils.devices import own_random_state
 
     with own_random_state():
-        worker = Worker(setup_of(job, options))
+        worker = Worker(setup)
         console.print(f"running on {worker.running}")
         yield worker
 

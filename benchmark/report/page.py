@@ -60,7 +60,7 @@ def _suite(section: Section) -> dict[str, Any]:
     panels = [
         {
             "table": table,
-            "plot": charts.trade_off(suite.attacks.get(table.attack, suite.worst)),
+            "plot": charts.trade_off(table.rows),
             "damage": charts.damage(attack) if (attack := suite.attacks.get(table.attack, [])) else None,
             "grids": _grids(attack, section.pictures.get(table.attack, [])),
             "protocol": json.dumps(attack[0].record.protocol, indent=2, ensure_ascii=False) if attack else "",
@@ -99,5 +99,8 @@ def _edits(rows: Sequence[Row], costs: pd.DataFrame) -> dict[str, dict[str, Any]
 
 def _data_url(image: Image.Image) -> str:
     file = io.BytesIO()
-    image.save(file, "webp", quality=85, lossless=max(image.size) < grid.SIDE)
+    if max(image.size) < grid.SIDE:
+        image.save(file, "webp", lossless=True, quality=0, method=1)  # more effort takes a second, and saves a tenth
+    else:
+        image.save(file, "webp", quality=85)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

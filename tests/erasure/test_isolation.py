@@ -21,6 +21,7 @@ from eraselab.erasure.erased_model import UNEDITED
 from eraselab.errors import BadInput, EraselabError
 from eraselab.models.files import WEIGHTS
 from eraselab.plugins.isolation.process import Process
+from eraselab.plugins.isolation.server import server
 from eraselab.plugins.spec import JudgeSpec, MethodSpec
 from eraselab.storage.records import read_record
 from eraselab.types import Case
@@ -112,7 +113,7 @@ def test_a_method_that_changed_nothing_or_only_its_scheduler_is_said_to_have(sma
         return pipe
 
     notes = eraselab.run(small, methods=[idle, resamples], out=tmp_path).set_index("method")["note"]
-    assert notes["idle"] == "the method changed nothing" and "scheduler is left out" in notes["resamples"]
+    assert notes["idle"].startswith("the method changed nothing") and "scheduler is left out" in notes["resamples"]
 
 
 def test_files_with_helpers_of_one_name_each_get_their_own_and_as_it_is_now(small, tmp_path):
@@ -242,7 +243,7 @@ def test_a_function_that_cannot_be_sent_is_refused_at_once(small, tmp_path):
 
 def test_a_process_can_also_start_without_a_fork():
     """As it does beside a GPU, and on other systems than Linux."""
-    with Process(on_cpu=False) as process:
+    with Process(server(on_cpu=False)) as process:
         assert process._process.pid == process._server._process.pid
 
 
