@@ -21,7 +21,7 @@ lint: .venv/installed-dev
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
 
 # All that only a GPU can show.
-GPU_CHECK ?= runs/gpu-check
+GPU_CHECK ?= runs/gpu-check.csv
 gpu-check: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m eraselab.timing.gpu_check $(GPU_CHECK)
 

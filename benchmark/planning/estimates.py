@@ -15,8 +15,9 @@ from eraselab.types import Case, Target
 SANDBOX_PNG, PHOTO_PNG = 1.2, 1.63
 RECORD_BYTES, ROW_BYTES, REPORT_BYTES = 10_000, 12, 100_000
 CORE_SECONDS = 11.0  # of one CPU core, for a guided step of Stable Diffusion 1.4 in float32
+STEP_TFLOP = 1.6  # in such a step
 # Seconds on an H100, from docs/performance.md. Until it is compiled, the engine is taken to have stock's pace.
-H100_STEP, H100_STOCK_STEP, H100_COMPILING = 0.124 / 30, 0.201 / 30, 83
+H100_STEP, H100_STOCK_STEP, H100_ESD_STEP, H100_COMPILING = 0.124 / 30, 0.201 / 30, 0.155, 83
 
 
 def disk_bytes(workload: Workload, model: ModelSize, png_bytes: float) -> dict[str, float]:
@@ -46,19 +47,18 @@ def gpu_gigabytes(methods: list[MethodSpec], family: Family = SD) -> dict[str, f
 def h100_seconds(workload: Workload, steps: float, compiled: bool) -> float:
     """For Stable Diffusion 1.4. `steps` are the guided steps of all images."""
     drawing = steps * SD14.effort(workload.side) * (H100_STEP if compiled else H100_STOCK_STEP)
-    return drawing + H100_COMPILING * compiled + _h100_training(workload)
+    a_tflop = H100_ESD_STEP / float(_table()["esd"]["tflop_a_step"])
+    return drawing + H100_COMPILING * compiled + _training_tflop(workload) * a_tflop
 
 
 def cpu_seconds(workload: Workload, steps: float, model: ModelSize, cores: int) -> float:
-    """Training counts as the guided steps that stock diffusers would take meanwhile on an H100."""
-    return (steps + _h100_training(workload) / H100_STOCK_STEP) * model.effort(workload.side) * CORE_SECONDS / cores
+    return (steps + _training_tflop(workload) / STEP_TFLOP) * model.effort(workload.side) * CORE_SECONDS / cores
 
 
-def _h100_training(workload: Workload) -> float:
+def _training_tflop(workload: Workload) -> float:
     total = 0.0
     for method in workload.job.methods:
-        a_step = _measured(method).get("seconds_a_step")
-        if method.is_cached and not workload.job.why_not(method) and a_step:
+        if method.is_cached and not workload.job.why_not(method) and (a_step := _measured(method).get("tflop_a_step")):
             costs = (method_cost(workload.job, method, target, SD14) for target in workload.targets)
             total += sum(cost.steps or method.all_options["steps"] for cost in costs) * float(a_step)
     return total
@@ -88,7 +88,7 @@ def _measured(method: MethodSpec, family: Family = SD) -> dict[str, str]:
 
 @cache
 def _table(family: Family = SD) -> dict[str, dict[str, str]]:
-    """What `make gpu-check` found for each method."""
+    """What `tests/studies/memory.py` and `large_memory.py` found for each method."""
     if family == SD:
         return {row["of"]: row for row in read_table("sd14.csv")}
     name = (FLUX if family == SCHNELL else family).name

@@ -12,7 +12,6 @@ from eraselab.timing.race import apart
 from eraselab.utils.devices import release_memory
 
 T = TypeVar("T")
-PEAK, A_STEP = "peak_gb", "seconds_a_step"  # the measures that `eraselab plan` reads
 LEVELS = {torch.float16: 1.0, torch.bfloat16: 4.0}  # the largest mean difference from stock diffusers, of 255
 
 
@@ -43,7 +42,7 @@ def peak(name: str, works: Callable[[], bool]) -> Iterator[Row]:
     release_memory(torch.device("cuda"))
     torch.cuda.reset_peak_memory_stats()
     worked = works()
-    yield Row(name, PEAK, round(torch.cuda.max_memory_allocated() / 1e9, 1), worked)
+    yield Row(name, "peak GB", round(torch.cuda.max_memory_allocated() / 1e9, 1), worked)
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:

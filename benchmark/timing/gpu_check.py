@@ -1,6 +1,6 @@
 """`make gpu-check`: all that only a GPU can show, on the released architectures with random weights.
 
-    python -m eraselab.timing.gpu_check FOLDER [PART...]
+    python -m eraselab.timing.gpu_check FILE.csv [PART...]
 
 Each part has a process of its own, so that a crash ends only that part. It needs no network.
 """
@@ -23,7 +23,8 @@ import torch
 
 from eraselab.report.sheets import csv_text, write_csv
 from eraselab.timing import large_check, sd_check
-from eraselab.timing.check_rows import A_STEP, PEAK, Row, attempt, hold_to
+from eraselab.timing.check_rows import Row, attempt, hold_to
+from eraselab.timing.large_architectures import GIGABYTES
 from eraselab.utils.devices import choose_device, unusable_card
 from eraselab.utils.progress import console
 
@@ -42,16 +43,16 @@ class Part:
 
 PARTS = [
     Part("prepare", "sd14", sd_check.prepare, 8, 8, alone=True),
-    Part("flux-memory", "flux", partial(large_check.memory, family="flux"), 48, 85),
+    Part("flux-memory", "flux", partial(large_check.memory, family="flux"), GIGABYTES["flux"], 85),
     *(Part("methods", "sd14", partial(sd_check.methods, names=sd_check.METHODS[i::2]), 16, 18) for i in range(2)),
     Part("attacks", "sd14", partial(sd_check.attacks, names=sd_check.ATTACKS), 16, 14),
-    Part("sdxl-memory", "sdxl", partial(large_check.memory, family="sdxl"), 24, 40),
-    Part("sd3-memory", "sd3", partial(large_check.memory, family="sd3"), 24, 40),
+    Part("sdxl-memory", "sdxl", partial(large_check.memory, family="sdxl"), GIGABYTES["sdxl"], 40),
+    Part("sd3-memory", "sd3", partial(large_check.memory, family="sd3"), GIGABYTES["sd3"], 40),
     Part("drawing", "sd14", sd_check.drawing, 16, 12, alone=True),
     Part("drawing", "sd14", sd_check.compiling_again, 16, 8, alone=True),
     Part("training", "sd14", sd_check.training, 16, 18, alone=True),
-    Part("sdxl-drawing", "sdxl", partial(large_check.drawing, family="sdxl"), 24, 8, alone=True),
-    Part("flux-drawing", "flux", partial(large_check.drawing, family="flux"), 48, 16, alone=True),
+    Part("sdxl-drawing", "sdxl", partial(large_check.drawing, family="sdxl"), GIGABYTES["sdxl"], 8, alone=True),
+    Part("flux-drawing", "flux", partial(large_check.drawing, family="flux"), GIGABYTES["flux"], 16, alone=True),
 ]
 
 
@@ -95,16 +96,6 @@ def _send_rows(part: Part, folder: Path, pipe: Connection) -> None:
     pipe.send(Row(part.name, "main memory GB", round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 1)))
 
 
-def write_tables(table: pd.DataFrame, out: Path) -> None:
-    """All the rows, and the two tables that `eraselab plan` reads from `results/`."""
-    write_csv(table, out / "checks.csv")
-    wide = table[table["passed"] & table["measure"].isin([PEAK, A_STEP])]
-    wide = wide.pivot(index=["family", "of"], columns="measure", values="value").reindex(columns=[PEAK, A_STEP])
-    wide = wide.reset_index()
-    write_csv(wide[wide["family"] == "sd14"].drop(columns="family"), out / "sd14.csv")
-    write_csv(wide[wide["family"] != "sd14"].drop(columns=A_STEP), out / "large.csv")
-
-
 def main(out: str, *names: str) -> None:
     known = dict.fromkeys(part.name for part in PARTS[1:])
     if not known.keys() >= set(names):
@@ -120,7 +111,7 @@ def main(out: str, *names: str) -> None:
             line = f"{time.perf_counter() - start:4.0f} s  {family}, {row.of}, {row.measure}: {row.value}"
             console.print(line if row.passed else f"{line}  FAILED", markup=False)
             rows.append((family, *row))
-            write_tables(table := pd.DataFrame(rows, columns=["family", *Row._fields]), Path(out))
+            write_csv(table := pd.DataFrame(rows, columns=["family", *Row._fields]), Path(out))
     sys.exit(0 if table["passed"].all() else f"failed:\n{csv_text(table[~table['passed']])}")
 
 

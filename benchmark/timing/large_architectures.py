@@ -60,6 +60,7 @@ RELEASED: Settings = {
     },
 }  # fmt: skip
 PIPELINES = {"sdxl": "StableDiffusionXLPipeline", "sd3": "StableDiffusion3Pipeline", "flux": "FluxPipeline"}
+GIGABYTES = {"sdxl": 24, "sd3": 24, "flux": 48}  # of the card on which each is to train and draw
 
 
 def random_pipeline(family: str, changes: Settings | None = None) -> Pipeline:

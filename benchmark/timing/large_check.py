@@ -22,7 +22,7 @@ from eraselab.timing.check_rows import Row, attempt, near, peak, timed
 from eraselab.timing.large_architectures import in_bfloat16, write_index
 from eraselab.utils.devices import release_memory
 
-METHODS = ("uce", "esd", "esd:variant=u", "gem")
+METHODS = ("uce", "esd", "esd:variant=x-strict", "esd:variant=u", "gem")
 STEPS = 2  # the second has the optimiser's state beside it
 SIDE = 1024
 FLOWERS, ANIMALS = ["rose", "tulip", "daisy", "sunflower"], ["fox", "wolf", "cat", "panda"]

@@ -26,7 +26,7 @@ from eraselab.suites.schema import Neighbourhood, Sampler, load_suite
 from eraselab.suites.support import unmet
 from eraselab.timing import stock
 from eraselab.timing.architecture import save_random_stable_diffusion
-from eraselab.timing.check_rows import A_STEP, Row, attempt, near, peak, timed
+from eraselab.timing.check_rows import Row, attempt, near, peak, timed
 from eraselab.timing.race import Race
 from eraselab.types import Case, Pixels
 from eraselab.utils.progress import console
@@ -184,4 +184,4 @@ def _pace(worker: Worker, method: MethodSpec) -> Iterator[Row]:
     with patch.object(Trainer, "fit", timed_fit):
         apply_method(brief, worker.host.copy(), worker.context(worker.job.targets[0]))
     seconds, steps = sum(seconds for seconds, _ in fits), sum(len(losses) for _, losses in fits)
-    yield Row(method.label, A_STEP, round(seconds / steps, 3))
+    yield Row(method.label, "seconds a step", round(seconds / steps, 3))

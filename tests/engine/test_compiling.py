@@ -1,9 +1,5 @@
 """The larger families' compiled passes. Only the tracing is real here: `make gpu-check` runs the generated kernels."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -54,19 +50,3 @@ def test_compiled_blocks_draw_as_the_pipeline_does_with_other_weights_and_under_
     with watching({layer: lambda output: -output}):
         assert np.abs(checked() - swapped).max() > 2
     assert compiled_calls and not any(layer in block.modules() for block in compiled_calls)
-
-
-@pytest.mark.slow
-def test_the_fused_geglu_is_diffusers_own():
-    """In Triton's interpreter, which must be chosen before Triton is imported."""
-    pytest.importorskip("triton")
-    script = """
-import torch
-from diffusers.models.activations import GEGLU
-from eraselab.engine.fast_unet.fused_geglu import fused_geglu
-torch.manual_seed(0)
-layer, x = GEGLU(128, 512).requires_grad_(False), torch.randn(3, 128, 50).mT  # the last tile is not full
-ours = fused_geglu(x.half(), layer.proj.weight.half(), layer.proj.bias.half())
-torch.testing.assert_close(ours.float(), layer(x), atol=2e-3, rtol=2e-3)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"TRITON_INTERPRET": "1"})

@@ -1,33 +1,21 @@
-"""How `make gpu-check` keeps going and what it writes. Its measurements need a card."""
+"""How `make gpu-check` keeps going. Its measurements need a card."""
 
 import os
 
-import pandas as pd
 import pytest
 
 from eraselab.timing import gpu_check
-from eraselab.timing.check_rows import A_STEP, PEAK, Row, attempt
+from eraselab.timing.check_rows import Row, attempt
 
 
 def failing(folder=None):
-    yield Row("esd", PEAK, 10.2)
+    yield Row("esd", "peak GB", 10.2)
     raise RuntimeError("CUDA error: an illegal memory access")
 
 
 def test_an_error_is_a_failed_row_after_those_that_came_before():
     first, second = attempt("esd", failing())
     assert first.passed and not second.passed and "illegal memory access" in second.value
-
-
-def test_the_planners_tables_hold_only_what_passed(tmp_path):
-    rows = [
-        ("sd14", "card", "name", "H100", True), ("sd14", "esd", PEAK, 10.2, True), ("sd14", "esd", A_STEP, 0.1, True),
-        ("sd14", "spm", PEAK, 14.9, False), ("flux", "esd", PEAK, 40.8, True),
-    ]  # fmt: skip
-    gpu_check.write_tables(pd.DataFrame(rows, columns=["family", *Row._fields]), tmp_path)
-    assert (tmp_path / "sd14.csv").read_text().split() == ["of,peak_gb,seconds_a_step", "esd,10.2,0.1"]
-    assert (tmp_path / "large.csv").read_text().split() == ["family,of,peak_gb", "flux,esd,40.8"]
-    assert len(pd.read_csv(tmp_path / "checks.csv")) == len(rows)
 
 
 @pytest.mark.slow

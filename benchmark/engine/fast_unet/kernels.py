@@ -27,10 +27,6 @@ def linear(layer: Module, x: Tensor) -> Tensor:
 
 def geglu(layer: Module, x: Tensor) -> Tensor:
     """One half of a linear layer's output, times the GELU of the other."""
-    if _suits_triton(x):
-        from eraselab.engine.fast_unet.fused_geglu import fused_geglu  # Triton comes only with torch's GPU builds
-
-        return fused_geglu(x, layer.proj.weight, layer.proj.bias)
     if not _is_eager_cpu(x):
         return layer(x)
     # A product for each half, because a CPU is slow on strided halves and would join their gradients by copying.
@@ -81,12 +77,6 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # Given the bias, torch would return a view, and adding to that in place makes the backward pass copy it.
         return F.linear(x, weight).add_(bias)
     return F.linear(x, weight, bias)
-
-
-def _suits_triton(x: Tensor) -> bool:
-    """Whether `fused_geglu` can take this input. Older cards have too little shared memory for its tiles."""
-    in_half = x.is_cuda and torch.compiler.is_compiling() and x.dtype != torch.float32
-    return in_half and x.shape[-1] % 64 == 0 and torch.cuda.get_device_properties(x.device).major >= 8
 
 
 def _is_eager_cpu(x: Tensor) -> bool:
