@@ -1,1 +1,1 @@
-"""A quicker pass through the networks of Stable Diffusion 1 and 2. Only their backbone uses it."""
+"""A quicker pass through the networks of Stable Diffusion 1, 2 and XL. Only their backbones use it."""
