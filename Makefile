@@ -32,7 +32,10 @@ wheel-check: .venv/installed
 	cd "$$work"; export PYTHONPATH="$$work/site"; \
 	"$(CURDIR)/$(BIN)/python" -c 'import eraselab.methods as m, sys; assert m.__file__.startswith(sys.argv[1])' "$$work"; \
 	"$(CURDIR)/$(BIN)/python" -m eraselab plan fine-grained > /dev/null; \
-	"$(CURDIR)/$(BIN)/python" -m eraselab run sandbox-control -m retrained -m uce -a prompt --limit 8
+	"$(CURDIR)/$(BIN)/python" -m eraselab run sandbox-control -m retrained -m uce -a prompt --limit 8 --against sandbox-control; \
+	grep -q 'compared on a subset' runs/sandbox-control/leaderboard.md; \
+	"$(CURDIR)/$(BIN)/python" -m eraselab leaderboard sandbox-robustness --out shipped > /dev/null; \
+	cmp shipped/leaderboard.csv "$(CURDIR)/results/sandbox-robustness/leaderboard.csv"
 
 # Rebuild the committed tables from the committed scores.
 leaderboard: .venv/installed

@@ -20,6 +20,7 @@ from eraselab.report.published.figures import names_published
 from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, TuneOptions, listed, verb
 from eraselab.runner.request import check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
 from eraselab.storage import cache
+from eraselab.storage.baselines import names_shipped, scores_folder
 from eraselab.storage.case_folders import file_name, model_of_images
 from eraselab.storage.history import History, replaced_models
 from eraselab.storage.merging import read_folder
@@ -147,7 +148,7 @@ def leaderboard(
     """Rank the methods of several runs together, and write the tables and the report from their stored scores.
 
     Args:
-        folders: Runs' folders, or folders of those.
+        folders: Runs' folders, folders of those, or the names of built-in suites whose scores ship.
         out: Where to write, by default the first folder.
         mine: The methods to compare with the best of the others, by default those that are not built in.
         metrics: Metrics of your own for the tables, as "my.py:name" or functions.
@@ -158,11 +159,13 @@ def leaderboard(
     """
     if not folders:
         raise BadInput("name at least one folder of scores")
+    if not out and names_shipped(folders[0]):
+        raise BadInput(f"{folders[0]} stands for scores in the package, so name a folder to write to with --out")
     from eraselab.report.build import rebuild
 
     own = checked_metrics(listed(metrics))
     runs = [folders[0], *(folder for folder in folders[1:] if not names_published(folder))]  # those are shown anyway
-    records = [record for folder in runs for record in read_folder(Path(folder).expanduser())]
+    records = [record for folder in runs for record in read_folder(scores_folder(folder))]
     mine = None if mine is None else listed(mine)
     board = _shown(rebuild(records, Path(out or folders[0]).expanduser(), metrics=own, mine=mine), show)
     board.attrs["exit_code"] = _exit_code(board)
@@ -198,7 +201,7 @@ def check(
 
     Args:
         folder: The new run.
-        against: The baseline's folder, or "published" for the papers' figures.
+        against: The baseline's folder, the name of a built-in suite whose scores ship, or "published" for the papers' figures.
         out: Where to write, by default `folder`.
         tolerance: The change that passes, by metric, where that is not the metric's own.
         alpha: The chance of any false alarm, over all comparisons together.
@@ -214,8 +217,8 @@ def check(
     """
     from eraselab.report import gate
 
-    new, old, place = (Path(each).expanduser() for each in (folder, against, out or folder))
-    return gate.check(new, old, place, tolerance or {}, alpha, checked_metrics(listed(metrics)))
+    new, place = (Path(each).expanduser() for each in (folder, out or folder))
+    return gate.check(new, scores_folder(against), place, tolerance or {}, alpha, checked_metrics(listed(metrics)))
 
 
 def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:

@@ -46,8 +46,12 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "columns": (list[str], Option("--column", help="Which column holds what, as in prompt=text. Repeatable.")),
     "about": (str, Option(help="The concept that every prompt in the file is about.")),
     "limit": (int, Option(help="Score a balanced, fixed subsample of this many images a model and attack.")),
+    "within": (
+        float,
+        Option(metavar="POINTS", help="Grow a sample until each accuracy is this close to the whole suite's."),
+    ),
     "out": (Path, Option(help="Default: runs/SUITE. Running again resumes.")),
-    "against": (list[Path], Option(help="Rank beside the stored scores in this folder.")),
+    "against": (list[Path], Option(help="Rank beside the stored scores in this folder, or a built-in suite's.")),
     "device": (str, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")),
     "dtype": (str, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")),
     "batch_size": (int, Option(help="Default: chosen from free memory.")),
@@ -176,7 +180,7 @@ def neighbours(suite: Suite = "sandbox", **options: Any) -> None:
 
 @command("metrics")
 def leaderboard(
-    folders: Annotated[list[Path], Argument(help="Run folders to merge.")],
+    folders: Annotated[list[Path], Argument(help="Run folders, or built-in suites' names, to merge.")],
     out: Annotated[Path | None, Option(help="Default: the first folder.")] = None,
     **options: Any,
 ) -> None:
@@ -187,7 +191,7 @@ def leaderboard(
 @command("metrics")
 def check(
     folder: Annotated[Path, Argument(help="The new run.")],
-    against: Annotated[Path, Option(help="The baseline run, or `published` for the papers' figures.")],
+    against: Annotated[Path, Option(help="The baseline run, a built-in suite, or `published` for the papers.")],
     out: Annotated[Path | None, Option(help="Where check.md and check.xml go. Default: the new run's folder.")] = None,
     tolerance: Annotated[list[str] | None, Option(help="How far a metric may move, as in acc_p=2.")] = None,
     alpha: Annotated[float, Option(help="The chance of a false alarm, over all comparisons together.")] = 0.05,

@@ -34,7 +34,7 @@ class NotComparable(EraselabError):
     """Rows were measured under different protocols.
 
     Example:
-        >>> eraselab.run("sandbox", limit=4, against="results/sandbox")  # raises it: those rows have no limit
+        >>> eraselab.run("sandbox", judges="clip", against="sandbox")  # raises it: those rows had other judges
     """
 
     exit_code = 4

@@ -12,7 +12,7 @@ from eraselab.judges.nudenet_labels import count_by_class
 from eraselab.metrics.catalogue import describe, is_built_in
 from eraselab.metrics.intervals import Clusters, Codes, Floats, Mask
 from eraselab.plugins.info import MetricInfo
-from eraselab.storage.records import JUDGED, KEY, SECOND, OwnMetric, Record
+from eraselab.storage.records import JUDGED, KEY, SECOND, STANDS_FOR, OwnMetric, Record
 
 UNEDITED = "none"
 SAME_NOISE = ["concept", "prompt", "case_number", "seed", "sample"]  # `case` counts within one target only
@@ -50,6 +50,8 @@ class Plan:
         self.targets: dict[str, Codes] = {
             name: self.everything[starts[i] : starts[i + 1]] for i, name in enumerate(targets)
         }
+        # A sample under `--within` has more than the suite's share of one side, which a mean over both must undo.
+        self.stands_for: Floats = frame[STANDS_FOR].to_numpy(float) if STANDS_FOR in frame else np.ones(len(frame))
         self.named: Mask = (frame["concept"] != "").to_numpy(bool)
         self.other: Mask = ~frame["erased"].to_numpy(bool)
         self.debiased: Mask = ~self.other & frame["concept"].isin(list(self.shares)).to_numpy(bool)
@@ -84,7 +86,7 @@ class Plan:
 
     def clusters(self, rows: Codes) -> Clusters:
         if (key := rows.tobytes()) not in self._clusters:
-            self._clusters[key] = Clusters(*(codes[rows] for codes in self._codes))
+            self._clusters[key] = Clusters(*(codes[rows] for codes in self._codes), stands_for=self.stands_for[rows])
         return self._clusters[key]
 
     def names(self, rows: Codes) -> list[str]:

@@ -61,10 +61,10 @@ def _numbered(codes: Codes) -> Codes:
     return np.unique(codes, return_inverse=True)[1]
 
 
-def target_weights(target: Codes) -> Floats:
+def target_weights(target: Codes, stands_for: Floats | None = None) -> Floats:
     """Weights of images that give the mean over targets of each target's own mean."""
-    images = np.bincount(target)
-    return np.asarray(1 / (images[target] * np.count_nonzero(images)))
+    images = np.bincount(target, stands_for)
+    return np.asarray((1 if stands_for is None else stands_for) / (images[target] * np.count_nonzero(images)))
 
 
 class Clusters:
@@ -74,8 +74,10 @@ class Clusters:
     One code never stands for two things, even in different arguments.
     """
 
-    def __init__(self, target: Codes, concept: Codes, topic: Codes, prompt: Codes, case: Codes) -> None:
-        self.weights = target_weights(target)
+    def __init__(
+        self, target: Codes, concept: Codes, topic: Codes, prompt: Codes, case: Codes, stands_for: Floats | None = None
+    ) -> None:
+        self.weights = target_weights(target, stands_for)
         if len(np.unique(topic)) >= ENOUGH_CONCEPTS:
             cluster, stratum = topic, np.zeros_like(topic)
         else:

@@ -46,7 +46,7 @@ def measure(records: Sequence[Record], plain: Sequence[Row] = ()) -> list[Row]:
     for row in rows:
         lender = lenders.get(row.record.method)
         _score(row, unedited, plan.everything, lender)
-        row.notes += row.record.remarks
+        row.notes += [*row.record.remarks, *filter(None, [row.record.promise if row.status == "ok" else ""])]
         for name, part in row.targets.items():
             _score(part, unedited.targets[name], plan.targets[name], lender.targets[name] if lender else None)
     if control := next((row for row in rows if row.record.never_saw), None):

@@ -29,7 +29,11 @@ class Plan:
             targets = [replace(t, neighbours=tuple(job.concepts.candidates(t)[: suite.nearest])) for t in targets]
         references = any(judge.needs_reference for judge in job.judges)
         self.workload = Workload(job, targets, suite.sampler.size or self.model.side, references, keep_images)
+        self.workload = self.workload.expected()
         self.draws = count_draws(self.workload, self.model)
+        if job.within:
+            first = count_draws(self.workload.sampled(self.workload.sizes_for(0)), self.model)
+            self.draws = {why: replace(n, fewest=first.get(why, Draws()).fewest) for why, n in self.draws.items()}
         self.total = sum(self.draws.values(), Draws())
 
     def cpu_seconds(self, cores: int, draws_cases: bool) -> float:
@@ -41,7 +45,9 @@ class Plan:
     def table(self, compile: bool | None = None) -> pd.DataFrame:
         """The cases of the first attack, with the totals as lines in `attrs["totals"]`, and as numbers beside them."""
         job, on_sandbox = self.job, self.job.suite.sandbox
-        cases = dict.fromkeys(case for target in job.targets for case in job.cases(job.attacks[0], target))
+        cases_under = self.workload.cases_under if job.within else job.cases
+        targets_of = self.workload.targets if job.within else job.targets
+        cases = dict.fromkeys(case for target in targets_of for case in cases_under(job.attacks[0], target))
         rows = [(c.number, c.prompt, c.seed, c.sample, c.concept, c.edit) for c in cases]
         table = pd.DataFrame(rows, columns=["case_number", "prompt", "seed", "sample", "concept", "edit"])
 
@@ -52,6 +58,7 @@ class Plan:
         lines = [
             f"{job.suite.name} on {job.suite.model}: {targets} target(s), so {models} edited model(s)",
             f"in all: {self.total} images, the unedited model's included",
+            *self._sample(),
             f"disk: about {size(sum(disk.values()))} ({', '.join(f'{k} {size(v)}' for k, v in disk.items() if v)})"
             + (ASSUMED if not self.model.is_known else ""),
             *self._hardware(compile),
@@ -64,6 +71,15 @@ class Plan:
             "bytes": round(sum(disk.values())),
         }
         return table
+
+    def _sample(self) -> Iterator[str]:
+        if self.job.within:
+            whole = sum(count_draws(self.workload.sampled({}), self.model).values(), Draws())
+            yield (
+                f"within {self.job.within:g} points: the fewest if every accuracy is near 0 or 100%, and the most if "
+                "near 50%, which the figures below assume. Accuracies of a few concepts, and widely spread means, "
+                f"can take more, up to the whole suite's {whole}"
+            )
 
     def _hardware(self, compile: bool | None) -> Iterator[str]:
         workload = self.workload

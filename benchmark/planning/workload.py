@@ -1,9 +1,14 @@
 """A run's cases for every target and attack, and which of their images stay on disk. `plan` reads it too."""
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
+from eraselab.planning.sizes import Sizes, enough
+from eraselab.plugins.info import AttackUse
 from eraselab.plugins.spec import AttackSpec
+from eraselab.suites.cases import sides_in_order
 from eraselab.suites.job import Job
 from eraselab.types import Case, Target
 
@@ -33,6 +38,74 @@ class Workload:
         self._keep_images = keep_images
         self.cases: Work = {t: {attack.label: job.cases(attack, t) for attack in job.attacks} for t in targets}
         self._keepings: dict[tuple[str, Target | None], Keeping] = {}
+        self.sizes: dict[str, Sizes] = {}  # of the attacks whose cases are a sample under `--within`
+        self.promises: dict[str, str] = {}  # what their rows say of it, once it has stopped growing
+        self._whole = self.cases
+        self._sides: dict[tuple[str, Target], tuple[list[Case], list[Case]]] = {}
+
+    def sampled(self, sizes: Mapping[str, Sizes]) -> Self:
+        """The same run on a sample of these sizes, by attack."""
+        sample = copy(self)
+        sample.sizes, sample._keepings = dict(sizes), {}
+        sample.cases = {t: {a.label: sample.cases_under(a, t) for a in self.job.attacks} for t in self.targets}
+        return sample
+
+    def expected(self) -> Self:
+        """The run as it is planned for: under `--within`, on the sample that accuracies near 50% need."""
+        return self.sampled(self.sizes_for(0.5)) if self.job.within else self
+
+    def cases_under(self, attack: AttackSpec, target: Target) -> list[Case]:
+        """In the suite's order. The attack need not be one of the run's."""
+        whole = self._whole[target].get(attack.label) or self.job.cases(attack, target)
+        if not (sizes := self.sizes.get(attack.label)):
+            return whole
+        sides = zip(self._in_order(attack, target), sizes, strict=True)
+        chosen = {case for side, size in sides for case in side[:size]}
+        return [case for case in whole if case in chosen]
+
+    def _in_order(self, attack: AttackSpec, target: Target) -> tuple[list[Case], list[Case]]:
+        if (key := (attack.label, target)) not in self._sides:
+            whole = self._whole[target].get(attack.label) or self.job.cases(attack, target)
+            self._sides[key] = sides_in_order(whole, target.concepts)
+        return self._sides[key]
+
+    def whole_sizes(self, attack: AttackSpec) -> Sizes:
+        erased, rest = (max(len(self._in_order(attack, t)[side]) for t in self.targets) for side in (0, 1))
+        return erased, rest
+
+    def is_sampled(self, attack: AttackSpec) -> bool:
+        sizes = self.sizes.get(attack.label)
+        return bool(sizes and any(size < whole for size, whole in zip(sizes, self.whole_sizes(attack), strict=True)))
+
+    def stands_for(self, attack: AttackSpec, target: Target) -> tuple[float, float]:
+        """For how many of the suite's images one of the sample's counts, on each side."""
+        sides = zip(self._in_order(attack, target), self.sizes[attack.label], strict=True)
+        erased, rest = (max(1, len(side) / max(size, 1)) for side, size in sides)
+        return erased, rest
+
+    def sizes_for(self, rate: float) -> dict[str, Sizes]:
+        """Enough for accuracies near `rate`, and for an image of every concept.
+
+        An attack that trains before its first image would train again in every round, so it is sized for any accuracy.
+        """
+
+        def size(attack: AttackSpec, side: int) -> int:
+            assert self.job.within
+            sides = [self._in_order(attack, target)[side] for target in self.targets]
+            images = enough(list(map(len, sides)), self.job.within, 0.5 if self._trains_first(attack) else rate)
+            return max(images, *(len({case.concept for case in cases}) for cases in sides))
+
+        return {attack.label: (size(attack, 0), size(attack, 1)) for attack in self.job.attacks}
+
+    def _trains_first(self, attack: AttackSpec) -> bool:
+        if attack.changes_weights or not attack.info.cost:
+            return attack.changes_weights
+        first, steps = self._whole[self.targets[0]][attack.label][:1], self.job.suite.sampler.steps
+        one, two = (attack.info.cost(AttackUse(attack.options, first * n, steps)).gradients for n in (1, 2))
+        return one == two > 0
+
+    def count(self, attack: AttackSpec) -> int:
+        return sum(len(by_attack[attack.label]) for by_attack in self.cases.values())
 
     @property
     def size(self) -> int:

@@ -19,6 +19,7 @@ from eraselab.report.tables import Table, tables
 from eraselab.storage.history import current_records
 from eraselab.storage.merging import merge
 from eraselab.storage.records import Record
+from eraselab.storage.subsets import on_subsets
 from eraselab.utils.files import writing_to
 
 
@@ -48,7 +49,7 @@ def rebuild(
 
 
 def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Container[Path | None]) -> Leaderboard:
-    records = list(merge(found, own).values())
+    records = list(merge(on_subsets(found), own).values())
     if mine is None:
         mine = {record.method for record in records if not _is_baseline(record)}
     suites = standings(records)

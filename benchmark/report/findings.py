@@ -21,6 +21,7 @@ def summary(table: pd.DataFrame) -> str:
     outcome = {0: "Passed", 1: "Failed" if "published" in table else "Regressed", 3: "Incomplete"}[
         table.attrs["exit_code"]
     ]
+    outcome += " on a subset" if table.attrs["subset"] else ""
     counts = table.finding.value_counts()
     words = {"regression": "worse", "improvement": "better", "agrees": "in agreement", "disagrees": "in disagreement"}
     return f"{outcome}: " + ", ".join(f"{counts[kind]} {words.get(kind, kind)}" for kind in KINDS if kind in counts)

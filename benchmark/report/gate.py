@@ -21,6 +21,7 @@ from eraselab.report import findings, outputs
 from eraselab.report.published.figures import names_published
 from eraselab.report.published.gate import against_published
 from eraselab.report.sheets import all_rows
+from eraselab.report.shrinkage import Finding, on_runs_subset
 from eraselab.storage.history import states
 from eraselab.storage.merging import (
     Key,
@@ -34,7 +35,6 @@ from eraselab.storage.merging import (
 from eraselab.storage.records import Record
 from eraselab.utils.files import writing_to
 
-Finding = dict[str, Any]
 ALL_TARGETS = "(all)"
 UNTESTED = ("fid", "kid")  # scores of whole sets of images, whose noise is unknown
 GUARDED = ("acc_e", "acc_p", "flagged", "clip_e", "clip_p", "lpips_e", "lpips_p")  # what a score can rest on
@@ -55,21 +55,23 @@ def check(
         findings.remove(out)  # so that an error never leaves an earlier pass in place
     records = with_metrics(read_folder(folder), metrics)
     _check_tolerances(tolerance, records)
+    left_out: list[Finding] = []
     if names_published(against):
         rows = all_rows(standings(list(merge(records).values())))
         table, provenance = against_published(rows, tolerance, alpha), []
     else:
-        baseline = with_metrics(read_folder(against), metrics)
+        baseline, left_out = on_runs_subset(records, with_metrics(read_folder(against), metrics))
         joined = with_suites_joined([*baseline, *records])
         old, new = merge(joined[: len(baseline)]), merge(joined[len(baseline) :])
         table, provenance = _against_baseline(new, old, tolerance, alpha), _provenance(new, old)
-    if unfinished := _unfinished(folder):
-        table = pd.concat([table, pd.DataFrame(unfinished)], ignore_index=True)
+    if absent := [*_unfinished(folder), *left_out]:
+        table = pd.concat([table, pd.DataFrame(absent)], ignore_index=True)
     table = table.sort_values("finding", key=lambda x: x.map(findings.KINDS.index), kind="stable", ignore_index=True)
     table.attrs = {
         "exit_code": max((findings.EXIT_CODES.get(kind, 0) for kind in table.finding), default=0),
         "folders": (str(folder), str(against)),
         "provenance": provenance,
+        "subset": any(finding["finding"] == "skipped" for finding in left_out),
     }
     with writing_to(out):
         findings.write(table, out)

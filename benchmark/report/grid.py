@@ -50,7 +50,9 @@ def strips(rows: Sequence[Row]) -> list[Strip]:
     for row in rows:
         record = row.record
         for number, png in record.pictures().items():
-            case = record.scores.iloc[number]
+            if number not in record.scores.index:  # the record was cut to a subset
+                continue
+            case = record.scores.loc[number]
             strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, {})
             strip = found.setdefault((case.target, not case.erased, case.case), strip)
             image = Image.open(io.BytesIO(png)).convert("RGB")

@@ -19,7 +19,7 @@ LEADERBOARD = {
     "grid.png": rb".*tEXtSoftware\0" + SIGNATURE.encode(),
 }
 CHECK = {
-    "check.md": rb"# (Passed|Failed|Regressed|Incomplete): ",
+    "check.md": rb"# (Passed|Failed|Regressed|Incomplete)( on a subset)?: ",
     "check.xml": rb'.*<testsuites name="eraselab check"',
 }
 

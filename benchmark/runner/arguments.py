@@ -54,9 +54,10 @@ class RunOptions(Options, total=False):
     """Those of `run`, which `plan` and `fetch` take too."""
 
     in_turn: Annotated[bool | None, 'Erase "a+b+c" one after another, and score a, a+b and a+b+c.']
+    within: Annotated[float | None, "Grow a sample until each accuracy is within so many points of the whole suite's."]
     metrics: Annotated[Plugins, 'Metrics of your own for the tables, as "my.py:name" or functions.']
     out: Annotated[Place | None, "The run's folder, by default runs/SUITE. Running again resumes."]
-    against: Annotated[Place | Sequence[Place] | None, "Folders of stored scores to rank beside."]
+    against: Annotated[Place | Sequence[Place] | None, "Stored scores to rank beside: folders or suites' names."]
     workers: Annotated[int | None, "Spread the work over this many Ray workers."]
     ray_address: Annotated[str | None, "Join this Ray cluster instead of starting one."]
     keep_images: Annotated[bool | None, "Store every image, however many there are."]

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain, starmap
 from typing import Any, Protocol, TypeVar
 
 from eraselab.metrics.images import UNEDITED
 from eraselab.planning.workload import Workload
+from eraselab.runner.growing import Growth
 from eraselab.runner.protocol import Facts, is_outdated, protocol_of, require_comparable, still_holds
 from eraselab.runner.recording import record_of
 from eraselab.runner.worker import Setup, Worker
@@ -65,15 +67,19 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
     console.print(f"running on {facts.running}" + (f", as do {workers.count - 1} more" if workers.count > 1 else ""))
     targets = list(workers.map(Worker.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
     workload = Workload(job, targets, facts.sampler["size"], facts.references, setup.keep_images)
-    protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
     for theirs in baselines:
-        require_comparable(job.suite.name, protocols, theirs)
+        require_comparable(workload, theirs, facts)
+    workers.begin(workload.expected())
+    models = [(method, target) for method in job.methods for target in targets]
+    if job.within:
+        growth = Growth(workload, facts, history.records(), chain(*baselines), workers.map)
+        workload, results = growth.grow(), starmap(growth.outcomes, models)
+    protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
     _review(history, workload, facts)
-    workers.begin(workload)
-    if workers.count > 1:
-        _fill_store_in_parallel(job, workers, targets)
-
-    results = workers.map(Worker.evaluate, [(method, target) for method in job.methods for target in targets])
+    if not job.within:
+        if workers.count > 1:
+            _fill_store_in_parallel(job, workers, targets)
+        results = workers.map(Worker.evaluate, models)
     with progress("edited models", (len(job.methods) - 1) * len(targets)) as advance:
         for number, method in enumerate(job.methods):
             started, outcomes = time.perf_counter(), {}

@@ -1,22 +1,25 @@
 """Works out a run's protocols, and whether stored rows still hold under them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from eraselab.errors import BadInput, NotComparable
 from eraselab.models.files import erased_before
+from eraselab.planning.sizes import Sizes
 from eraselab.planning.workload import Workload
-from eraselab.plugins.spec import AttackSpec, MethodSpec
+from eraselab.plugins.spec import UNEDITED_METHOD, AttackSpec, MethodSpec
 from eraselab.storage.merging import mismatches
-from eraselab.storage.records import Record, RowProtocol
+from eraselab.storage.records import BASE_SOURCES, STANDS_FOR, Record, RowProtocol
+from eraselab.storage.subsets import by_attack, runs_in, why_not_within
 from eraselab.suites.job import Job
 from eraselab.suites.lists import lists_used
+from eraselab.types import Target
 from eraselab.utils.files import digest, file_digest
-
-BASE_SOURCES = "base model"  # editors start from its images, unless the suite names others
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Facts:
     sampler: dict[str, Any]
     judges: dict[str, str]  # name: identity
     references: bool  # whether a judge compares two images
+    compares_sets: bool  # whether one compares two sets of them, as FID does
     scoring: dict[str, Any]  # the judges' settings that tables must show or apply
     sources: object
     real_images: str | None
@@ -45,16 +49,52 @@ def planned_protocol(workload: Workload, attack: AttackSpec) -> RowProtocol:
         settings["edits"] = [prompts.edits for prompts in suite.editing]
     if attack.changes_weights:  # it may train on these
         settings["candidates"] = digest([job.concepts.candidates(target) for target in workload.targets])
-    cases = {
-        t: work[attack.label] if attack.label in work else job.cases(attack, t) for t, work in workload.cases.items()
-    }
-    return {
+    cases = {target: workload.cases_under(attack, target) for target in workload.targets}
+    protocol: RowProtocol = {
         "sampler": suite.sampler.model_dump(exclude={"size"}),
         "targets": [target.name for target in workload.targets],
         "limit": job.limit,
         "cases": digest([(astuple(target), list(map(astuple, own))) for target, own in cases.items()]),
         "attack": settings,
     }
+    if workload.is_sampled(attack):
+        protocol["sample"] = {"within": job.within, "sizes": list(workload.sizes[attack.label])}
+    return protocol
+
+
+def planned_rows(workload: Workload, attack: AttackSpec, target: Target) -> list[dict[str, Any]]:
+    """What a record says of each of the target's cases, apart from its scores."""
+    erased, near, keep, rows = set(target.concepts), set(target.neighbours), set(target.keep), []
+    weights = workload.stands_for(attack, target) if workload.is_sampled(attack) else None
+    for position, case in enumerate(workload.cases[target][attack.label]):
+        prompt = f"{case.prompt} {case.edit}".strip()
+        rows.append(
+            {
+                "target": target.name,
+                "case": position,
+                "case_number": case.number,
+                "prompt": digest(prompt) if workload.job.sensitive else prompt,
+                "seed": case.seed,
+                "sample": case.sample,
+                "concept": case.concept,
+                "erased": case.concept in erased,
+                "neighbour": case.concept in near,
+                "kept": case.concept in keep and case.concept not in erased,
+                **({STANDS_FOR: weights[case.concept not in erased]} if weights else {}),
+            }
+        )
+    return rows
+
+
+def told(workload: Workload) -> dict[str, str]:
+    """For each target, a digest of the other concepts that its methods hear of."""
+    candidates = workload.job.concepts.candidates
+    return {t.name: digest(*map(sorted, (t.keep, t.neighbours, candidates(t)))) for t in workload.targets}
+
+
+def sizes_of(records: Iterable[Record]) -> dict[str, Sizes]:
+    """By attack, of those records that are on a sample under `--within`."""
+    return {r.attack: tuple(sample["sizes"]) for r in records if (sample := r.protocol.get("sample"))}
 
 
 def protocol_of(workload: Workload, attack: AttackSpec, facts: Facts) -> RowProtocol:
@@ -114,15 +154,26 @@ def is_outdated(record: Record, job: Job) -> bool:
     return bool(record.provenance.get("inputs", inputs) != inputs)
 
 
-def require_comparable(
-    suite: str, protocols: Mapping[str, RowProtocol], baselines: Sequence[Record], planned: bool = False
-) -> None:
-    """Refuse a folder's baselines if this run could not be ranked with them. A `planned` protocol is a part of one."""
+def require_comparable(workload: Workload, baselines: Sequence[Record], facts: Facts | None = None) -> None:
+    """Refuse a folder's baselines unless this run is on their cases or on some of them.
+
+    Without `facts`, only the planned part of each protocol is compared. Under `--within`, the baselines must have all
+    that the sample may grow to.
+    """
+    job, suite = workload.job, workload.job.suite.name
+    if job.within:
+        workload = workload.sampled(sizes_of(baselines))
     faults: dict[str, str] = {}  # by their suite
-    for theirs in (record for record in baselines if record.attack in protocols):
-        ours = protocols[theirs.attack]
-        found = mismatches(ours, _part(theirs.protocol, ours) if planned else theirs.protocol)
-        fault = found and f"this run and {theirs.path} have different protocols: {found}"
+    for attack, run in ((attack, by_attack(run)) for attack in job.attacks for run in runs_in(baselines)):
+        if not (theirs := run.get(attack.label)):
+            continue
+        protocol = protocol_of(workload, attack, facts) if facts else planned_protocol(workload, attack)
+        if not facts:
+            theirs = replace(theirs, protocol=_part(theirs.protocol, protocol))
+        rows = [row for target in workload.targets for row in planned_rows(workload, attack, target)]
+        ours = Record(suite, UNEDITED_METHOD.label, attack.label, protocol, pd.DataFrame(rows))
+        found = why_not_within(replace(ours, told=told(workload), sensitive=job.sensitive), theirs)
+        fault = found and f"{found}, so this run and {theirs.path} have different protocols"
         faults[theirs.suite] = faults.get(theirs.suite) or fault
     if not faults:
         attacks = ", ".join(sorted({record.attack for record in baselines}))

@@ -5,14 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from eraselab.planning.workload import Work, Workload
+from eraselab.planning.workload import Workload
 from eraselab.plugins.spec import AttackSpec, MethodSpec
-from eraselab.runner.protocol import Facts, method_inputs
+from eraselab.runner.protocol import Facts, method_inputs, planned_rows, told
 from eraselab.runner.worker import Outcome
 from eraselab.storage.records import Record, RowProtocol
 from eraselab.suites.job import Job
 from eraselab.types import Target
-from eraselab.utils.files import digest
 
 
 def record_of(
@@ -25,7 +24,8 @@ def record_of(
 ) -> tuple[Record, dict[int, bytes]]:
     """With its sample pictures, by row."""
     record = _record(workload.job, method, attack, protocol, facts.provenance)
-    return record, _fill(record, workload.job, outcomes, workload.cases)
+    record.told, record.promise = told(workload), workload.promises.get(attack.label, "")
+    return record, _fill(record, workload, attack, outcomes)
 
 
 def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProtocol, machine: dict[str, Any]) -> Record:
@@ -55,37 +55,24 @@ def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProto
         never_saw=[job.concepts.spell(concept) for concept in method.info.never_saw],
         held_out=sorted(job.concepts.held_out),
         last_turns={t.name: t.concepts[-1] for t in job.targets if method.in_turn and method.info.role == "erases"},
+        chosen=job.chosen,
         sensitive=job.sensitive,
         provenance=provenance,
     )
 
 
-def _fill(record: Record, job: Job, outcomes: dict[Target, Outcome], work: Work) -> dict[int, bytes]:
+def _fill(record: Record, workload: Workload, attack: AttackSpec, outcomes: dict[Target, Outcome]) -> dict[int, bytes]:
     """Put the outcomes into the record, and return their pictures by row."""
     rows: list[dict[str, Any]] = []
     pictures = {}
     for target, outcome in outcomes.items():
-        erased, near, kept = set(target.concepts), set(target.neighbours), {*target.keep, *outcome.kept}
-        for position, (case, scores) in enumerate(zip(work[target][record.attack], outcome.scores, strict=True)):
+        cases, kept = workload.cases[target][attack.label], set(outcome.kept)
+        for case, row, scores in zip(cases, planned_rows(workload, attack, target), outcome.scores, strict=True):
             if case in outcome.pictures:
                 pictures[len(rows)] = outcome.pictures[case]
-            prompt = f"{case.prompt} {case.edit}".strip()
-            rows.append(
-                {
-                    "target": target.name,
-                    "case": position,
-                    "case_number": case.number,
-                    "prompt": digest(prompt) if job.sensitive else prompt,
-                    "seed": case.seed,
-                    "sample": case.sample,
-                    "concept": case.concept,
-                    "erased": case.concept in erased,
-                    "neighbour": case.concept in near,
-                    "kept": case.concept in kept and case.concept not in erased,
-                    "scored": scores is not None,
-                    **{name: _number(value) for name, value in (scores or {}).items()},
-                }
-            )
+            row["kept"] |= case.concept in kept and not row["erased"]
+            numbers = {name: _number(value) for name, value in (scores or {}).items()}
+            rows.append(row | {"scored": scores is not None} | numbers)
         record.models[target.name] = outcome.model
         record.columns |= outcome.columns
         record.metrics |= outcome.metrics

@@ -1,6 +1,7 @@
 """A call's options, made into a checked job. Nothing here loads a model."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,8 @@ from eraselab.runner.preflight import (
     check_settings,
     check_workers,
 )
-from eraselab.runner.protocol import planned_protocol, require_comparable
+from eraselab.runner.protocol import require_comparable
+from eraselab.storage.baselines import scores_folder
 from eraselab.storage.merging import read_folder
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
@@ -73,10 +75,11 @@ def plan_of(
 ) -> tuple[Plan, Path, list[list[Record]]]:
     """Every check that needs no model, for `plan`, `fetch` and `run` alike. Also the run's folder and its baselines."""
     job = job_of(suite, options, build=build)
+    job.within = _checked_within(options)
     folder = Path(options.get("out") or Path("runs", slug(job.suite.name))).expanduser().resolve()
     check_workers(options.get("workers"), options.get("ray_address"))
     places = [place for place in listed(options.get("against")) if not names_published(place)]
-    baselines = [read_folder(Path(place).expanduser()) for place in places]
+    baselines = [read_folder(scores_folder(place)) for place in places]
     metrics_of(job, options)
     check_cases(job)
     check_job(job, options, elsewhere=bool(options.get("ray_address")))
@@ -85,10 +88,19 @@ def plan_of(
     take_samples(job, folder, baselines)
     planned = Plan(job, bool(options.get("keep_images")))
     if baselines and not job.suite.nearest:
-        protocols = {attack.label: planned_protocol(planned.workload, attack) for attack in job.attacks}
         for theirs in baselines:
-            require_comparable(job.suite.name, protocols, theirs, planned=True)
+            require_comparable(planned.workload, theirs)
     return planned, folder, baselines
+
+
+def _checked_within(options: RunOptions) -> float | None:
+    if (within := options.get("within")) is None:
+        return None
+    if isinstance(within, bool) or not isinstance(within, Real) or not 0 < float(within) < 100:
+        raise BadInput(f"--within takes a number of points above 0 and below 100, not {within!r}")
+    if options.get("limit") is not None:
+        raise BadInput("give --within or --limit, not both: each of them sets the size of the sample")
+    return float(within)
 
 
 def metrics_of(job: Job, options: RunOptions) -> list[MetricSpec]:

@@ -10,8 +10,8 @@ from eraselab.erasure.erased_model import UNEDITED
 from eraselab.erasure.model_host import ModelHost
 from eraselab.errors import EraselabError
 from eraselab.models.families import SD, family_of
-from eraselab.runner.protocol import BASE_SOURCES
 from eraselab.storage.case_folders import SourceFolder, file_name
+from eraselab.storage.records import BASE_SOURCES
 from eraselab.suites.schema import Sources
 from eraselab.types import Case, Pixels
 

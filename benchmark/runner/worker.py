@@ -3,7 +3,7 @@
 import json
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -136,6 +136,7 @@ class Worker:
             sampler={**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()},
             judges=self.panel.identities,
             references=self.panel.needs_reference,
+            compares_sets=any(hasattr(judge, "compare") for judge in self.panel.judges.values()),
             scoring=self.panel.scoring,
             sources=self.sources.key,
             real_images=self._real_images,
@@ -184,17 +185,26 @@ class Worker:
             engine.batch_size = batch_size  # there is room again, if memory ran out beside the model in training
             release_memory(self.device)
 
-    def evaluate(self, method: MethodSpec, target: Target) -> dict[str, Outcome]:
-        """Erase, then score the model under each attack. Only a full disk raises: other errors become a status."""
+    def evaluate(
+        self,
+        method: MethodSpec,
+        target: Target,
+        attacks: Sequence[AttackSpec] = (),
+        erase: Callable[[], ErasedModel] | None = None,
+    ) -> dict[str, Outcome]:
+        """Erase, then score the model under each attack. Only a full disk raises: other errors become a status.
+
+        A round of `--within` names the attacks that have grown, and has its own way to get the model.
+        """
         self.store.refresh()
         work = self.workload.cases[target]
         try:
-            model = self.erase(method, target)
+            model = erase() if erase else self.erase(method, target)
         except (Exception, SystemExit) as error:
             problem, where = _problem(error, self.job.sensitive)
             return {label: Outcome([None] * len(cases), problem, where) for label, cases in work.items()}
         with model:
-            return {attack.label: self._try(method, model, attack, target) for attack in self.job.attacks}
+            return {attack.label: self._try(method, model, attack, target) for attack in attacks or self.job.attacks}
 
     def store_erased(self, method: MethodSpec, target: Target) -> None:
         """Erase ahead of `evaluate`, which finds it in the store, or meets its error again and reports it."""
@@ -264,7 +274,7 @@ class Worker:
             if not self.workload.applies(attack, target):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
             attack_run.run(cases, f"{method.label}, {target.name}, {attack.label}")
-            if all(attack_run.scores(case) is not None for case in cases):
+            if all(attack_run.scores(case) is not None for case in cases) and not self.workload.is_sampled(attack):
                 outcome.set_scores = self._set_scores(attack_run, cases)
             if not (self.job.sensitive or attack.info.measures):
                 shown = [case for case in illustrations(cases, target) if attack_run.scores(case) is not None]

@@ -168,6 +168,7 @@ def _gives_way(old: Record, new: Record) -> bool:
 
 
 def _same_result(old: Record, new: Record) -> bool:
-    """Apart from the time and memory that the edit took."""
-    same_header = old.header | {"costs": None} == new.header | {"costs": None}
+    """Apart from the time and memory that the edit took, and from how the run was asked for."""
+    beside = {"costs": None, "chosen": None}
+    same_header = old.header | beside == new.header | beside
     return same_header and old.scores.to_json() == new.scores.to_json()

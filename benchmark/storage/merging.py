@@ -13,6 +13,12 @@ from eraselab.utils.files import digest
 
 Key = tuple[str, str, str]  # suite, attack, method
 OF_THE_SUITE = ("weights", "configs", "sampler", "targets")  # its attacks meet in the worst case, so these must agree
+DIGESTS = {  # their values would tell a reader nothing
+    "weights": "the base model's weights differ",
+    "configs": "the base model's configs or tokenizer differ",
+    "cases": "the cases differ (prompts, seeds or concepts to keep)",
+    "attack.candidates": "the concepts that the attack may train on differ",
+}
 
 
 def run_folders(folder: Path) -> list[Path]:
@@ -83,14 +89,15 @@ def _complete(record: Record) -> bool:
 
 def require_same_protocol(first: Record, second: Record, only: tuple[str, ...] = ()) -> None:
     if found := mismatches(first.protocol, second.protocol, only):
-        raise NotComparable(f"{first.path} and {second.path} have different protocols: {found}")
+        raise NotComparable(f"{found}, so {first.path} and {second.path} have different protocols")
 
 
 def mismatches(first: Mapping[str, Any], second: Mapping[str, Any], only: Sequence[str] = ()) -> str:
     """The fields of two protocols that differ, in words. Version 0.1 had no `configs`, so none is asked of it."""
     keys = set(only or first.keys() | second.keys()) - ({"configs"} - (first.keys() & second.keys()))
     ours, theirs = (json.loads(json.dumps({key: p.get(key) for key in keys}, default=str)) for p in (first, second))
-    return "; ".join(f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in differences(ours, theirs))
+    found = sorted(differences(ours, theirs), key=lambda each: each[0] in DIGESTS)
+    return "; ".join(DIGESTS.get(path) or f"{path} is {_shown(a)} against {_shown(b)}" for path, a, b in found)
 
 
 def differences(first: Any, second: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -24,6 +24,8 @@ from eraselab.utils.files import digest, slug, written_aside
 
 FORMAT = 2
 BASE_MODEL = "unedited"  # its key in `models`
+BASE_SOURCES = "base model"  # editors start from its images, unless the suite names others
+STANDS_FOR = "stands_for"  # the column of a sample under `--within`: for how many of the suite's images each one counts
 KEY = ["target", "case"]
 # The harness's own, which no judge may write.
 COLUMNS = (*KEY, "case_number", "prompt", "seed", "sample", "concept", "erased", "neighbour", "kept", "scored")
@@ -59,6 +61,7 @@ class RowProtocol(TypedDict, total=False):
     sampler: dict[str, Any]
     targets: list[str]
     limit: int | None
+    sample: dict[str, Any]  # only under `--within`: its points, and the sizes that the sample grew to
     cases: str  # a digest
     attack: dict[str, Any]  # its name and options
     judges: dict[str, str]  # name: identity
@@ -103,6 +106,9 @@ class Record:
     never_saw: list[str] = field(default_factory=list)  # of a control: the concepts that it was trained without
     held_out: list[str] = field(default_factory=list)  # the concepts that no method was told of
     last_turns: dict[str, str] = field(default_factory=dict)  # if erased in turn, each target's latest concept
+    told: dict[str, str] = field(default_factory=dict)  # target: a digest of the concepts that its methods heard of
+    chosen: dict[str, list[str]] = field(default_factory=dict)  # the options that replaced the suite's own
+    promise: str = ""  # under `--within`, how close the row is to the whole suite's
     sensitive: bool = False
     columns: dict[str, str] = field(default_factory=dict)  # a column of `scores`: the judge that gave it
     metrics: dict[str, OwnMetric] = field(default_factory=dict)  # by name
@@ -120,8 +126,10 @@ class Record:
 
     @property
     def protocol_name(self) -> str:
-        limit = self.protocol.get("limit")
-        return (f"limit{limit}-" if limit else "") + digest(self.protocol)[:10]
+        limit, sample = self.protocol.get("limit"), self.protocol.get("sample")
+        return (f"limit{limit}-" if limit else f"within{sample['within']:g}-" if sample else "") + digest(
+            self.protocol
+        )[:10]
 
     @property
     def recipe(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import product, zip_longest
 from typing import TypeVar
@@ -79,9 +79,13 @@ def expanded(rows: Iterable[Case], prompts: PromptSet, erased: Collection[str]) 
 
 
 def _by_concept(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    return _grouped(cases, lambda case: case.concept)
+
+
+def _grouped(cases: Iterable[Case], key: Callable[[Case], T]) -> dict[T, list[Case]]:
     groups = defaultdict(list)
     for case in cases:
-        groups[case.concept].append(case)
+        groups[key(case)].append(case)
     return groups
 
 
@@ -94,9 +98,43 @@ def _interleaved(groups: Iterable[Iterable[T]]) -> list[T]:
     return [item for layer in zip_longest(*groups) for item in layer if item is not None]
 
 
+def _in_proportion(groups: Iterable[Sequence[Case]], salt: str) -> list[Case]:
+    """The groups merged so that any beginning holds the same share of each, give or take one case."""
+    places = []
+    for group in groups:
+        offset = int(digest(salt, len(group), group[0])[:8], 16) / 16**8
+        places += [((at + offset) / len(group), case) for at, case in enumerate(group)]
+    return [case for _, case in sorted(places, key=lambda place: place[0])]
+
+
+def _queues(cases: Iterable[Case], salt: str) -> dict[str, list[Case]]:
+    """Each concept's cases in the order in which every sample takes them, spread over its prompts or sources."""
+    queues = {}
+    for concept, own in _by_concept(sorted(cases, key=lambda case: digest(salt, case))).items():
+        alike = _grouped(own, lambda case: case.source if case.edit else case.prompt)
+        queues[concept] = _in_proportion(alike.values(), salt)
+    return queues
+
+
+def _salt(erased: Collection[str]) -> str:
+    """Each target has an order of its own. With one for all, a mean over targets would rest on the same few noises."""
+    return digest(sorted(erased))
+
+
+def sides_in_order(cases: Iterable[Case], erased: Collection[str]) -> tuple[list[Case], list[Case]]:
+    """The erased concepts' cases and the rest. Any beginning of either has its concepts in the suite's proportions."""
+    salt = _salt(erased)
+    queues = _queues(cases, salt).items()
+    ours, rest = ([queue for concept, queue in queues if (concept in erased) == side] for side in (True, False))
+    return _in_proportion(ours, salt + "side"), _in_proportion(rest, salt + "side")
+
+
 def balanced(cases: Sequence[Case], erased: Collection[str], limit: int) -> list[Case]:
-    """`limit` cases, spread evenly over the concepts, but at least a third for the erased, if they have so many."""
-    by_concept = _by_concept(shuffled(cases))
+    """`limit` cases, spread evenly over the concepts, but at least a third for the erased, if they have so many.
+
+    A larger limit picks all of these and more. They keep the suite's order, so a source's edits share its inversion.
+    """
+    by_concept = _queues(cases, _salt(erased))
     order = _interleaved([[c for c in by_concept if c in erased], [c for c in by_concept if c not in erased]])
     evenly = _interleaved(by_concept[concept] for concept in order)
     first = [case for case in evenly if case.concept in erased][: math.ceil(limit / 3)]

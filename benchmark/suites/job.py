@@ -62,6 +62,7 @@ class Job:
             raise BadInput(f"{suite.name} needs your copy of its authors' model: give --model FOLDER")
         written_out = with_lists(suite)
         self.suite, self.limit = _with_class_list(written_out, judges), limit
+        self.within: float | None = None  # points; the cases are then a sample that the run grows
         methods = self._choose(MethodSpec, [UNEDITED_METHOD.label, *(wanted.get("methods") or suite.methods)])
         self.seeds = checked_seeds(wanted.get("seeds") or suite.seed)
         self.methods = [  # one for each row and seed
@@ -74,6 +75,9 @@ class Job:
 
         generation, users = with_files(self.suite.generation, prompts, reading)
         self.users_prompts = users
+        chosen = {"concepts": list(wanted.get("concepts", ())), "prompts": [path.name for path in prompts if users]}
+        chosen["attacks"] = [attack.label for attack in self.attacks] if wanted.get("attacks") else []
+        self.chosen = {option: names for option, names in chosen.items() if names}  # in place of the suite's
         self.prompt_sets = generation + self.suite.editing
         self._files: dict[object, PromptFile] = {}
         files = [(s, self.file(s)) for s in self.prompt_sets if s.file]
