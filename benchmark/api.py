@@ -201,7 +201,7 @@ def check(
 
     Args:
         folder: The new run.
-        against: The baseline's folder, the name of a built-in suite whose scores ship, or "published" for the papers' figures.
+        against: The baseline's folder, a built-in suite's name, or "published" for the papers' figures.
         out: Where to write, by default `folder`.
         tolerance: The change that passes, by metric, where that is not the metric's own.
         alpha: The chance of any false alarm, over all comparisons together.

@@ -127,9 +127,8 @@ class Record:
     @property
     def protocol_name(self) -> str:
         limit, sample = self.protocol.get("limit"), self.protocol.get("sample")
-        return (f"limit{limit}-" if limit else f"within{sample['within']:g}-" if sample else "") + digest(
-            self.protocol
-        )[:10]
+        prefix = f"limit{limit}-" if limit else f"within{sample['within']:g}-" if sample else ""
+        return prefix + digest(self.protocol)[:10]
 
     @property
     def recipe(self) -> str:

@@ -177,8 +177,9 @@ def test_plan_and_fetch_refuse_what_run_refuses(verb, options, cause, monkeypatc
 def test_plan_knows_a_baseline_of_another_protocol():
     baseline = Path(__file__).parents[2] / "results" / "sandbox"
     assert len(eraselab.plan(against=baseline))
-    with pytest.raises(NotComparable, match="limit is 5 against null"):
-        eraselab.plan(against=baseline, limit=5)
+    assert len(eraselab.plan(against=baseline, limit=5)) == 5
+    with pytest.raises(NotComparable, match="^the baseline's targets do not include bus"):
+        eraselab.plan(against=baseline, concepts="bus")
 
 
 @pytest.mark.parametrize("name", PAPER_SUITES)

@@ -76,7 +76,7 @@ def test_mixed_protocols_are_refused_by_field(tmp_path):
         leaderboard(save(tmp_path / "a", record("none")), save(tmp_path / "b", other))
     other = record("none", attack="ledits")
     other.protocol["weights"] = "w2"
-    with pytest.raises(NotComparable, match='weights is "w1" against "w2"'):
+    with pytest.raises(NotComparable, match="^the base model's weights differ"):
         leaderboard(tmp_path / "a", save(tmp_path / "c", other))
     assert not (tmp_path / "a/leaderboard.csv").exists()
 

@@ -113,8 +113,8 @@ def test_a_users_judge_is_never_trusted_to_repeat(small, finished, drawn):
 def test_baselines_are_ranked_without_being_rerun_and_other_protocols_refused_at_once(
     small, first_run, tmp_path, drawn
 ):
-    with pytest.raises(NotComparable, match="limit"):
-        eraselab.run(small, out=tmp_path, against=first_run, limit=2)
+    with pytest.raises(NotComparable, match="targets"):
+        eraselab.run(small, out=tmp_path, against=first_run, concepts="bus")
     assert not drawn
     assert set(eraselab.run(small, out=tmp_path, against=first_run, methods="time")["method"]) == {
         "none",
