@@ -19,10 +19,12 @@ def weights(pipe, concepts):
     for name, weight in pipe.unet.named_parameters():
         if "attn2.to_v" in name:
             weight.data *= 0.45
+    return pipe
 
 def hooks(pipe, concepts):
     noted("hooks")
-    pipe.unet.register_forward_hook(lambda module, inputs, output: None)
+    pipe.unet.register_forward_hook(lambda module, inputs, output: output)
+    return pipe
 
 def fails(pipe, concepts):
     noted("fails")

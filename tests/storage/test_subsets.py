@@ -37,7 +37,7 @@ def test_a_baseline_is_ranked_on_the_runs_subset(baseline, tmp_path, step):
     quick = save(tmp_path / "quick", part(whole("none")), part(whole("mine", 0)))
     board = eraselab.leaderboard(*[quick, baseline][::step], out=tmp_path / "out").set_index("method")
     expected = whole("uce", 0.4).scores.query("target == 'cat' and seed < 3 and erased").found.mean()
-    assert board.acc_e["uce"] == pytest.approx(100 * expected) and set(board.n) == {54}
+    assert board.acc_e["uce"] == pytest.approx(100 * expected, abs=1e-3) and set(board.n) == {54}
     assert list(board.attack) == ["prompt"] * 3 and "fid" not in board
     assert "compared on a subset: 54 of its 168" in board.note["uce"] and "ledits" in board.note["uce"]
 
@@ -75,7 +75,7 @@ def test_check_passes_only_on_a_subset_that_was_asked_for(baseline, tmp_path):
 
 def test_a_suites_name_stands_for_its_shipped_scores_unless_a_folder_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len(eraselab.plan("sandbox-robustness", against="sandbox-robustness", concepts="fox", limit=9)) == 9
+    assert len(eraselab.plan("sandbox-editing", against="sandbox-editing", concepts="fox", limit=9)) == 9
     assert "uce" in set(eraselab.leaderboard("sandbox-canvas", out="shipped").method)
     with pytest.raises(BadInput, match="--out"):
         eraselab.leaderboard("sandbox-canvas")

@@ -1,7 +1,8 @@
 """Does `--within` keep its promise? `python tests/studies/within.py [committed|characters] [TRIALS]`
 
 A whole run is sampled as `--within` would sample it, and each promised metric of each row (a cell) is compared with
-the whole run's. `committed` resamples the records in results/. `characters` has that suite's cases, with made-up scores.
+the whole run's. `committed` resamples the records in results/. `characters` has that suite's cases, with
+made-up scores.
 """
 
 import sys
