@@ -38,6 +38,12 @@ def users(tmp_path):
     return lambda name: f"{tmp_path}/my.py:{name}:name={name}"
 
 
+def test_rows_share_one_sample_and_say_what_it_promises(suite_file, tmp_path):
+    board = eraselab.run(suite_file(LARGER), within=45, out=tmp_path / "run")
+    assert board.n.nunique() == 1 and board.n[0] < 42 and board.note.str.contains("within 45 points").all()
+
+
+@pytest.mark.slow
 def test_the_sample_grows_alike_for_all_and_no_method_is_applied_twice(
     suite_file, users, tmp_path, drawn, monkeypatch, capsys
 ):
