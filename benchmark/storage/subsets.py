@@ -20,21 +20,29 @@ WHICH_CASES = ("cases", "targets", "limit", "sample")  # the fields of a protoco
 
 def on_subsets(records: Sequence[Record]) -> list[Record]:
     """Each run cut to the smallest run of its suite that lies within it. The first may be of a suite of its own."""
-    runs = runs_in(records)
-    leads = sorted(runs, key=lambda run: fmean(len(record.scores) for record in run))
+    runs, found = runs_in(records), list[Record]()
     is_alone = sum(run[0].suite == runs[0][0].suite for run in runs) == 1
-    found = []
-    for run in runs:
-        kin = (lead for lead in leads if lead[0].suite == run[0].suite or (is_alone and lead is runs[0]))
-        lead = next((lead for lead in kin if lead is run or lies_within(lead, run)), run)
-        # An attack stays if it is on the same cases, and if some other run has a method to rank under it.
-        methods = {record.method for record in run}
-        guests = {r.attack for other in runs for r in other if r.suite == run[0].suite and r.method not in methods}
-        if lead is not run and _on_same_cases(lead, run):
-            is_part = lead is runs[0] and by_attack(lead).keys() < by_attack(run).keys()
-            found += _only(run, {*by_attack(lead), *guests}) if is_part else run
+    for number, run in enumerate(runs):
+        kin = {
+            n: other
+            for n, other in enumerate(runs)
+            if n != number and (other[0].suite == run[0].suite or (is_alone and n == 0)) and lies_within(other, run)
+        }
+        # Of two runs with the same images under different protocols, the earlier one leads.
+        smaller = [
+            other
+            for n, other in kin.items()
+            if not _on_same_cases(other, run) and (n < number or not lies_within(run, other))
+        ]
+        if smaller:
+            found += cut_to(min(smaller, key=lambda other: fmean(len(r.scores) for r in other)), run)
+        elif 0 in kin and by_attack(runs[0]).keys() < by_attack(run).keys():
+            # An attack also stays if some third run has a method to rank under it.
+            methods = {record.method for record in run}
+            guests = {r.attack for other in kin.values() for r in other if r.method not in methods}
+            found += _only(run, {*by_attack(runs[0]), *guests})
         else:
-            found += run if lead is run else cut_to(lead, run)
+            found += run
     return found
 
 

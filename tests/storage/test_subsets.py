@@ -42,6 +42,14 @@ def test_a_baseline_is_ranked_on_the_runs_subset(baseline, tmp_path, step):
     assert "compared on a subset: 54 of its 168" in board.note["uce"] and "ledits" in board.note["uce"]
 
 
+def test_a_baseline_is_ranked_under_the_attacks_that_the_runs_have(baseline, tmp_path):
+    save(baseline, *(record(method, attack="p4d", targets=("cat", "dog"), others=0) for method in ("none", "uce")))
+    one, two = (save(tmp_path / a, whole("none", 1, a), whole("mine", 0, a)) for a in ("prompt", "ledits"))
+    assert set(eraselab.leaderboard(one, baseline).attack) == {"prompt"}
+    assert "not run under" not in (one / "worst_case.csv").read_text()
+    assert set(eraselab.leaderboard(one, two, baseline).attack) == {"prompt", "ledits"}
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
