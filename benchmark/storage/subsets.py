@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from eraselab.plugins.spec import UNEDITED_METHOD
 from eraselab.storage.merging import mismatches
-from eraselab.storage.records import BASE_SOURCES, STANDS_FOR, Record
+from eraselab.storage.records import BASE_SOURCES, STANDS_FOR, UNEDITED, Record
 from eraselab.utils.files import digest
 from eraselab.utils.names import listing
 
@@ -56,7 +55,7 @@ def runs_in(records: Iterable[Record]) -> list[Run]:
 
 def by_attack(run: Run) -> dict[str, Record]:
     """A record of each attack: the unedited model's, whose kept concepts are the suite's and no method's choice."""
-    return {r.attack: r for r in sorted(run, key=lambda record: record.method == UNEDITED_METHOD.label)}
+    return {r.attack: r for r in sorted(run, key=lambda record: record.method == UNEDITED)}
 
 
 def lies_within(run: Run, baseline: Run) -> bool:
@@ -81,7 +80,7 @@ def why_not_within(ours: Record, theirs: Record) -> str:
     rows = _rows(ours, theirs)
     if lacking := int((rows < 0).sum()):
         return f"the baseline lacks {lacking:,} of the {len(rows):,} cases; {found}"
-    roles = ["erased", "neighbour"] + ["kept"] * (ours.method == theirs.method == UNEDITED_METHOD.label)
+    roles = ["erased", "neighbour"] + ["kept"] * (ours.method == theirs.method == UNEDITED)
     moved = (ours.scores[roles].to_numpy() != theirs.scores[roles].to_numpy()[rows]).any(axis=1)
     told = {target for target, known in ours.told.items() if theirs.told.get(target, known) != known}
     if told := told | set(ours.scores["target"][moved]):

@@ -39,7 +39,7 @@ def test_sizes_are_a_little_over_the_textbooks():
 def test_a_mean_over_both_sides_is_the_suites_and_not_the_samples():
     scores = plan(others=4, prompts=4, seeds=4)  # 16 images of each side
     scores = scores.assign(found=1.0, edit_found=scores.erased * 1.0, **{STANDS_FOR: np.where(scores.erased, 1, 9.0)})
-    assert measure([wrap("none", scores)])[0].metrics["edit_ok"].value == pytest.approx(10)
+    assert measure([wrap("none", scores)], [], {})[0].metrics["edit_ok"].value == pytest.approx(10)
 
 
 def test_the_promise_holds_when_a_whole_run_is_resampled():

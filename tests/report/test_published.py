@@ -151,7 +151,7 @@ def test_every_class_counts_equally_and_a_shared_image_once(tmp_path):
     assert findings.measured["mean of 10", "acc_p"] == pytest.approx(100 * by_class[False].mean())
     assert findings.measured["cassette player", "acc_e"] == pytest.approx(100 * cassette)
     distinct = none.scores.query("not erased").case_number.nunique()
-    assert 0.9 * distinct < findings.images["mean of 10", "acc_p"] <= distinct
+    assert 0.85 * distinct < findings.images["mean of 10", "acc_p"] <= distinct  # those that targets share weigh more
 
 
 def test_wrong_weights_disagree(tmp_path):
