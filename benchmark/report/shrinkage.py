@@ -16,7 +16,7 @@ Finding = dict[str, Any]
 def on_runs_subset(records: Sequence[Record], baseline: Sequence[Record]) -> tuple[list[Record], list[Finding]]:
     """The baseline as far as the run covers it, and a finding for each part that it does not."""
     ours, their_suites = runs_in(records), {record.suite for record in baseline}
-    covered, findings = [], []
+    covered, findings = list[Record](), list[Finding]()
     for theirs in runs_in(baseline):
         kin = [run for run in ours if run[0].suite == theirs[0].suite]
         kin = kin or [run for run in ours if run[0].suite not in their_suites]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, starmap
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from eraselab.metrics.images import UNEDITED
@@ -73,7 +73,7 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
     models = [(method, target) for method in job.methods for target in targets]
     if job.within:
         growth = Growth(workload, facts, history.records(), chain(*baselines), workers.map)
-        workload, results = growth.grow(), starmap(growth.outcomes, models)
+        workload, results = growth.grow(), iter([growth.outcomes(*model) for model in models])
     protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
     _review(history, workload, facts)
     if not job.within:
