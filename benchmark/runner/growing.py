@@ -2,6 +2,8 @@
 
 import pickle
 import shutil
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,6 +52,7 @@ class Growth:
         first = {label: larger(sizes, stored.get(label, sizes)) for label, sizes in first.items()}
         self.workload = whole.sampled({**stored, **first, **given})
         self._outcomes: dict[tuple[str, int, Target], Outcomes] = {}
+        self.seconds = defaultdict[tuple[str, int, Target], float](float)
         self._short: dict[str, list[Shortfall]] = {}
 
     def grow(self) -> Workload:
@@ -121,8 +124,10 @@ class Growth:
         with progress("models", len(tasks)) as advance:
             # The others' references and sources are the unedited model's images, so those are drawn first.
             for group in ([task for task in tasks if (task[0] is methods[0]) == first] for first in (True, False)):
-                for (method, target, *_), (outcomes, was_last) in zip(group, self._map(_visit, group), strict=True):
-                    self._outcomes.setdefault((method.label, method.seed, target), {}).update(outcomes)
+                visits = zip(group, self._map(_visit, group), strict=True)
+                for (method, target, *_), (outcomes, was_last, seconds) in visits:
+                    self._outcomes.setdefault(key := (method.label, method.seed, target), {}).update(outcomes)
+                    self.seconds[key] += seconds
                     is_ahead |= was_last
                     advance(1)
         return is_ahead
@@ -147,8 +152,9 @@ class Growth:
 
 def _visit(
     worker: Worker, method: MethodSpec, target: Target, attacks: list[AttackSpec], this: Round
-) -> tuple[Outcomes, bool]:
-    """Score one model on the round's sample, and say whether it had to be the larger one."""
+) -> tuple[Outcomes, bool, float]:
+    """Score one model on the round's sample, and say whether it had to be the larger one, and how long it took."""
+    started = time.perf_counter()
     worker.workload, is_last = worker.workload.sampled(this.sizes), False
 
     def erase() -> ErasedModel:
@@ -165,7 +171,7 @@ def _visit(
         return model
 
     outcomes = worker.evaluate(method, target, attacks, erase)
-    return outcomes, is_last
+    return outcomes, is_last, time.perf_counter() - started
 
 
 def _waiting(worker: Worker, key: str) -> Bucket:

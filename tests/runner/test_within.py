@@ -69,7 +69,7 @@ def test_the_sample_grows_alike_for_all_and_no_method_is_applied_twice(
 
 @pytest.mark.slow
 def test_a_method_with_hooks_is_applied_once_too(suite_file, users, tmp_path):
-    options = {"methods": ["sld", users("hooks")], "attacks": ["prompt", "prior"], "within": 25}
+    options = {"methods": ["sld", users("hooks")], "attacks": ["prompt", "prior"], "within": 25, "workers": 2}
     board = eraselab.run(suite_file(LARGER), out=tmp_path / "run", **options).query("attack == 'prompt'")
     assert (tmp_path / "log").read_text() == "hooks " and set(board.status) == {"ok"}
     assert board.n.nunique() == 1 and board.n.max() < 84
