@@ -353,22 +353,7 @@ def speed(
     Example:
         >>> eraselab.speed("generation")[["feature", "stock", "ratio"]]
     """
-<<<<<<< HEAD
-    parts = listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
-    if strangers := set(parts) - set(TIMED):
-        raise unknown("part", min(strangers), TIMED)
-    if images < 1:
-        raise BadInput(f"there must be at least 1 image, not {images}")
-    job = job_of("sandbox", options)
-    check_job(job, options)
-    check_device(options)
-    setup = setup_of(job, options)
-    from eraselab.timing.architecture import save_random_stable_diffusion
-    from eraselab.timing.race import Race
-    from eraselab.utils.devices import choose_device, own_random_state
-=======
     from eraselab.timing import request
->>>>>>> cpu
 
     return request.speed(listed(parts), sd14, images, full, options)
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from eraselab.errors import BadInput, unknown
 from eraselab.runner.arguments import Options
-from eraselab.runner.request import check_job, job_of, setup_of
+from eraselab.runner.request import check_device, check_job, job_of, setup_of
 from eraselab.suites.schema import Sampler
 from eraselab.timing.parts import ON_SD14, PARTS
 from eraselab.utils.progress import console
@@ -23,6 +23,7 @@ def speed(parts: Sequence[str], sd14: bool, images: int, full: bool, options: Op
         raise BadInput(f"there must be at least 1 image, not {images}")
     job = job_of("sandbox", options)
     check_job(job, options)
+    check_device(options)
     setup = setup_of(job, options)
     from eraselab.timing.architecture import save_random_stable_diffusion
     from eraselab.timing.race import Race
