@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import Any, Protocol, TypeVar
 
 from eraselab.metrics.images import UNEDITED
 from eraselab.planning.workload import Workload
 from eraselab.plugins.spec import MethodSpec
+from eraselab.runner.growing import Growth
 from eraselab.runner.protocol import Facts, is_outdated, protocol_of, require_comparable, still_holds
 from eraselab.runner.recording import record_of
 from eraselab.runner.worker import Outcome, Setup, Worker
@@ -86,14 +87,23 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
     console.print(f"running on {facts.running}" + (f", as do {workers.count - 1} more" if workers.count > 1 else ""))
     targets = list(workers.map(Worker.with_nearest, [(t,) for t in job.targets])) if job.suite.nearest else job.targets
     workload = Workload(job, targets, facts.sampler["size"], facts.references, setup.keep_images)
-    protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
     for theirs in baselines:
-        require_comparable(job.suite.name, protocols, theirs)
+        require_comparable(workload, theirs, facts)
+    workers.begin(workload.expected())
+    if job.within:
+        growth = Growth(workload, facts, history.records(), chain(*baselines), workers.map)
+        workload = growth.grow()
+        evaluated: Iterable[Evaluated] = (
+            Evaluated(m, t, growth.outcomes(m, t), growth.seconds[m.label, m.seed, t])
+            for m, t in product(job.methods, targets)
+        )
+    else:
+        evaluated = workers.evaluate(job.methods, targets)  # nothing is done until it is read
+    protocols = {attack.label: protocol_of(workload, attack, facts) for attack in job.attacks}
     _review(history, workload, facts)
-    workers.begin(workload)
 
     with progress("edited models", (len(job.methods) - 1) * len(targets)) as advance:
-        for method, models in _whole_methods(workers.evaluate(job.methods, targets), len(targets), advance):
+        for method, models in _whole_methods(evaluated, len(targets), advance):
             for attack in job.attacks:
                 by_target = {target: models[target].outcomes[attack.label] for target in targets}
                 record, pictures = record_of(workload, method, attack, protocols[attack.label], facts, by_target)
