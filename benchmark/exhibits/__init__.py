@@ -1,0 +1,1 @@
+"""What goes into a paper: a table of chosen columns, figures, and single images."""

@@ -1,0 +1,77 @@
+"""The figure of retention against erasure, in which the rows of a grid of options are one line."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import textalloc
+from matplotlib import colormaps
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from eraselab.metrics.images import UNEDITED
+from eraselab.metrics.intervals import Estimate
+from eraselab.metrics.measure import Row
+from eraselab.plugins.options import parse_options, split_label, with_options
+from eraselab.report.markup import printable
+
+INK = "#1c2330"
+MARKERS = "os^Dv"
+CROWDED = 12  # points, from which the figure is as wide as a page
+
+
+def lines_of(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """The rows that differ only in their options, by the name that they share, from the least erasure to the most."""
+    lines: dict[str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: (row.metrics["erasure"].value, -row.metrics["retention"].value)):
+        lines.setdefault(split_label(row.record.method)[0], []).append(row)
+    return dict(sorted(lines.items()))
+
+
+def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: bool) -> Figure:
+    figure = Figure(figsize=(7, 5.2) if len(rows) > CROWDED else (4.8, 3.8))
+    FigureCanvasAgg(figure)  # labels are measured before they are placed
+    axes = figure.add_subplot()
+    labels: list[tuple[float, float, str, object]] = []
+    paths, handles = [], {}
+    for name, own in lines_of(rows).items():
+        erasure, retention = ([row.metrics[side] for row in own] for side in ("erasure", "retention"))
+        x, y = ([each.value for each in side] for side in (erasure, retention))
+        is_grid, is_reference = len(own) > 1, name == UNEDITED or own[0].is_control
+        colour = colormaps["tab10"](len(paths) % 10) if is_grid else INK
+        marker = MARKERS[len(paths) % len(MARKERS)] if is_grid else "o"
+        if intervals:
+            axes.errorbar(x, y, _reach(retention), _reach(erasure), "none", ecolor=colour, elinewidth=0.6, alpha=0.25)
+        (line,) = axes.plot(x, y, marker=marker, ms=4, lw=1.2, color=colour, mfc="white" if is_reference else colour)
+        if is_grid:
+            paths.append((x, y))
+            handles[line] = printable(names.get(name, name))
+        texts = _what_varies(own) if is_grid else [own[0].record.method]
+        for row, text, *place in zip(own, texts, x, y, strict=True):
+            suffix = " (control)" if row.is_control else " (unedited)" if name == UNEDITED else ""
+            labels.append((place[0], place[1], printable(names.get(row.record.method, text + suffix)), colour))
+
+    bottom = min(axes.get_ylim()[0], 90)
+    axes.set(xlim=(-4, 104), ylim=(bottom, 100 + (100 - bottom) * 0.08))
+    axes.set_yticks([tick for tick in axes.get_yticks() if max(bottom, 0) <= tick <= 100])
+    axes.set(xlabel="erasure (%) →", ylabel="retention (%) →")
+    axes.set_title(printable(title) + ("; bars are 95% intervals" if intervals else ""), size=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    if handles:
+        axes.legend(handles, handles.values(), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    xs, ys, texts, colours = map(list, zip(*labels, strict=True))
+    textalloc.allocate(
+        axes, xs, ys, texts, x_scatter=xs, y_scatter=ys,
+        x_lines=[x for x, _ in paths] or None, y_lines=[y for _, y in paths] or None,
+        textsize=7, textcolor=colours, linecolor="#98a2b3", linewidth=0.4, max_distance=0.35, nbr_candidates=800,
+    )  # fmt: skip
+    return figure
+
+
+def _reach(values: Sequence[Estimate]) -> np.ndarray:
+    return np.nan_to_num([[each.value - each.lo for each in values], [each.hi - each.value for each in values]]).clip(0)
+
+
+def _what_varies(rows: Sequence[Row]) -> list[str]:
+    options = [parse_options(split_label(row.record.method)[1]) for row in rows]
+    own = [{name: x for name, x in each.items() if any(other.get(name) != x for other in options)} for each in options]
+    return [with_options("", each).removeprefix(":") or "default" for each in own]
