@@ -1,16 +1,14 @@
 """The verbs, as Python functions. Each checks its input before it imports torch or loads a model."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from eraselab.errors import BadInput, EraselabError, portable, unknown
+from eraselab.errors import BadInput, EraselabError, portable
 from eraselab.judges.files import ImageLike, checked_images, judge_files
 from eraselab.metrics.own import checked_metrics
 from eraselab.planning.downloads import fetch_downloads, job_to_fetch
@@ -18,13 +16,15 @@ from eraselab.planning.plan import Plan
 from eraselab.plugins.spec import JudgeSpec, Wanted
 from eraselab.report.published.figures import names_published
 from eraselab.runner.arguments import Options, Place, Plugins, RunOptions, TuneOptions, listed, verb
-from eraselab.runner.request import check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.request import check_device, check_job, job_of, metrics_of, plan_of, require_gpu_for_days, setup_of
+from eraselab.runner.whole_run import finished_run
 from eraselab.storage import cache
+from eraselab.storage.baselines import names_shipped, scores_folder
 from eraselab.storage.case_folders import file_name, model_of_images
-from eraselab.storage.history import History, replaced_models
+from eraselab.storage.history import replaced_models
 from eraselab.storage.merging import read_folder
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Sampler, SuiteLike, load_suite
+from eraselab.suites.schema import SuiteLike, load_suite
 from eraselab.utils.files import only_writer
 from eraselab.utils.progress import console
 
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from eraselab.erasure.erased_model import ErasedModel
     from eraselab.report.build import Leaderboard
     from eraselab.runner.worker import Worker
-
-TIMED = ("generation", "attacks", "judges", "scripts", "methods", "suite")
 
 
 @verb
@@ -54,30 +52,14 @@ def run(suite: SuiteLike = "sandbox", *, show: bool = False, **options: Unpack[R
         >>> board[["method", "acc_e", "acc_p"]]
     """
     planned, folder, baselines = plan_of(suite, options, job_to_fetch)
-    job, workers, ray_address = planned.job, options.get("workers"), options.get("ray_address")
-    if not ray_address:  # a cluster's own nodes have the cards and the downloads
-        require_gpu_for_days(planned, options)
-        fetch_downloads(job)
-    setup, metrics = setup_of(job, options, folder, bool(options.get("keep_images"))), metrics_of(job, options)
+    job, theirs = planned.job, [record for records in baselines for record in records]
     from eraselab.report.build import rebuild
-    from eraselab.runner.loop import OneWorker, run_job
-    from eraselab.utils.devices import own_random_state
 
-    with only_writer(folder), own_random_state():
-        history = History(folder, job.suite.name)
-        history.begin((attack.label, method.label) for method in job.methods for attack in job.attacks)
-        if ray_address or (workers or 1) > 1:
-            from eraselab.runner.cluster import ray_workers
-
-            with ray_workers(setup, workers, ray_address) as many:
-                finished = run_job(setup, many, history, baselines)
-        else:
-            finished = run_job(setup, OneWorker(setup), history, baselines)
-        theirs = [record for records in baselines for record in records]
-        board = _shown(rebuild(theirs, folder, metrics=metrics, own={record.path for record in finished.records}), show)
+    with finished_run(planned, options, folder, baselines) as (own, tracebacks):
+        board = _shown(rebuild(theirs, folder, metrics=metrics_of(job, options), own=own), show)
     ours = board[(board["suite"] == job.suite.name) & board["method"].isin([m.label for m in job.methods])]
     ours = ours[ours["attack"].isin([attack.label for attack in job.attacks])]
-    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": finished.tracebacks}
+    board.attrs |= {"exit_code": _exit_code(ours), "tracebacks": tracebacks}
     return board
 
 
@@ -96,7 +78,10 @@ def plan(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Data
     Example:
         >>> print(*eraselab.plan("characters", methods="uce").attrs["totals"], sep="\\n")
     """
-    return plan_of(suite, options)[0].table(options.get("compile"))
+    planned = plan_of(suite, options)[0]
+    if not options.get("ray_address"):
+        check_device(options)
+    return planned.table(options.get("compile"))
 
 
 @verb
@@ -110,7 +95,7 @@ def fetch(suite: SuiteLike = "sandbox", **options: Unpack[RunOptions]) -> pd.Dat
     Example:
         >>> eraselab.fetch("imagenette")["bytes"].sum()
     """
-    job = plan_of(suite, {**options, "device": None}, job_to_fetch)[0].job  # the card may be another machine's
+    job = plan_of(suite, options, job_to_fetch)[0].job
     rows = [(download.name, download.size) for download in fetch_downloads(job)]
     return pd.DataFrame(rows, columns=["name", "bytes"]).astype({"bytes": "Int64"})
 
@@ -147,7 +132,7 @@ def leaderboard(
     """Rank the methods of several runs together, and write the tables and the report from their stored scores.
 
     Args:
-        folders: Runs' folders, or folders of those.
+        folders: Runs' folders, folders of those, or the names of built-in suites whose scores ship.
         out: Where to write, by default the first folder.
         mine: The methods to compare with the best of the others, by default those that are not built in.
         metrics: Metrics of your own for the tables, as "my.py:name" or functions.
@@ -158,11 +143,13 @@ def leaderboard(
     """
     if not folders:
         raise BadInput("name at least one folder of scores")
+    if not out and names_shipped(folders[0]):
+        raise BadInput(f"{folders[0]} stands for scores in the package, so name a folder to write to with --out")
     from eraselab.report.build import rebuild
 
     own = checked_metrics(listed(metrics))
     runs = [folders[0], *(folder for folder in folders[1:] if not names_published(folder))]  # those are shown anyway
-    records = [record for folder in runs for record in read_folder(Path(folder).expanduser())]
+    records = [record for folder in runs for record in read_folder(scores_folder(folder))]
     mine = None if mine is None else listed(mine)
     board = _shown(rebuild(records, Path(out or folders[0]).expanduser(), metrics=own, mine=mine), show)
     board.attrs["exit_code"] = _exit_code(board)
@@ -199,7 +186,7 @@ def check(
 
     Args:
         folder: The new run.
-        against: The baseline's folder, or "published" for the papers' figures.
+        against: The baseline's folder, a built-in suite's name, or "published" for the papers' figures.
         out: Where to write, by default `folder`.
         tolerance: The change that passes, by metric, where that is not the metric's own.
         alpha: The chance of any false alarm, over all comparisons together.
@@ -215,8 +202,8 @@ def check(
     """
     from eraselab.report import gate
 
-    new, old, place = (Path(each).expanduser() for each in (folder, against, out or folder))
-    return gate.check(new, old, place, tolerance or {}, alpha, checked_metrics(listed(metrics)))
+    new, place = (Path(each).expanduser() for each in (folder, out or folder))
+    return gate.check(new, scores_folder(against), place, tolerance or {}, alpha, checked_metrics(listed(metrics)))
 
 
 def clean(folder: Place, *, everything: bool = False) -> pd.DataFrame:
@@ -347,42 +334,28 @@ def neighbours(suite: SuiteLike = "sandbox", **options: Unpack[Options]) -> pd.D
 
 @verb
 def speed(
-    parts: str | Sequence[str] | None = None, *, sd14: bool = False, images: int = 256, **options: Unpack[Options]
+    parts: str | Sequence[str] | None = None,
+    *,
+    sd14: bool = False,
+    images: int = 128,
+    full: bool = False,
+    **options: Unpack[Options],
 ) -> pd.DataFrame:
     """Time features beside the stock way, and return the ratios.
 
     Args:
-        parts: Some of "generation", "attacks", "judges", "scripts", "methods" and "suite". By default all.
+        parts: Some of those that `eraselab speed --help` lists. By default all.
         sd14: Use Stable Diffusion 1.4's networks with random weights, instead of the sandbox.
         images: The size of the generation job, which decides whether to compile.
+        full: Run whole suites, trainings and searches. By default they are cut short.
         **options
 
     Example:
         >>> eraselab.speed("generation")[["feature", "stock", "ratio"]]
     """
-    parts = listed(parts) or [part for part in TIMED if not sd14 or part not in ("methods", "suite")]
-    if strangers := set(parts) - set(TIMED):
-        raise unknown("part", min(strangers), TIMED)
-    if images < 1:
-        raise BadInput(f"there must be at least 1 image, not {images}")
-    job = job_of("sandbox", options)
-    check_job(job, options)
-    setup = setup_of(job, options)
-    from eraselab.timing.architecture import save_random_stable_diffusion
-    from eraselab.timing.race import Race
-    from eraselab.utils.devices import choose_device, own_random_state
+    from eraselab.timing import request
 
-    with tempfile.TemporaryDirectory() as folder, own_random_state():
-        if sd14:
-            save_random_stable_diffusion(Path(folder), str(choose_device(setup.device)))
-            job.suite.model, job.suite.sampler, job.suite.attack = folder, Sampler(name="ddim"), {}
-        race, laps = Race(setup, images), []
-        for lap in (lap for part in parts for lap in getattr(race, part)()):
-            console.print(f"{lap.feature}: {lap.seconds:.4g} s, stock {lap.stock_seconds or float('nan'):.4g} s")
-            laps.append(asdict(lap))
-    table = pd.DataFrame(laps).astype({"stock_seconds": float, "difference": float})
-    table.insert(4, "ratio", (table["stock_seconds"] / table["seconds"]).round(2))
-    return table.round(5)
+    return request.speed(listed(parts), sd14, images, full, options)
 
 
 def _images(value: Any) -> list[Any]:
@@ -405,12 +378,14 @@ def _exit_code(rows: pd.DataFrame) -> int:
 @contextmanager
 def _worker(job: Job, options: Options, draws_cases: bool = False) -> Iterator["Worker"]:
     check_job(job, options)
+    check_device(options)
     require_gpu_for_days(Plan(job), options, draws_cases)
+    setup = setup_of(job, options)
     from eraselab.runner.worker import Worker
     from eraselab.utils.devices import own_random_state
 
     with own_random_state():
-        worker = Worker(setup_of(job, options))
+        worker = Worker(setup)
         console.print(f"running on {worker.running}")
         yield worker
 

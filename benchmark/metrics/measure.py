@@ -72,6 +72,8 @@ def measure(records: Sequence[Record], plain: Sequence[Row], seeds: Mapping[str,
         row = unedited if method == UNEDITED else _pooled([Images(plan, record) for record in own])
         _score_all(row, unedited, lenders.get(method))
         row.notes += row.record.remarks
+        if row.record.promise and row.status == "ok":
+            row.notes.append(row.record.promise)
         if method != UNEDITED:
             _note_seeds(row, seeds[method])
         rows.append(row)

@@ -101,8 +101,10 @@ class Clusters:
     a line for each seed of the method.
     """
 
-    def __init__(self, target: Codes, concept: Codes, topic: Codes, prompt: Codes, case: Codes) -> None:
-        self.weights = target_weights(target)
+    def __init__(
+        self, target: Codes, concept: Codes, topic: Codes, prompt: Codes, case: Codes, stands_for: Floats | None = None
+    ) -> None:
+        self.weights = target_weights(target, stands_for)
         self.targets, self.target = np.unique(target, return_inverse=True)
         if len(np.unique(topic)) >= ENOUGH_CONCEPTS:
             cluster, stratum = topic, np.zeros_like(topic)

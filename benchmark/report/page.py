@@ -99,5 +99,8 @@ def _edits(rows: Sequence[Row], costs: pd.DataFrame) -> dict[str, dict[str, Any]
 
 def _data_url(image: Image.Image) -> str:
     file = io.BytesIO()
-    image.save(file, "webp", quality=85, lossless=max(image.size) < grid.SIDE)
+    if max(image.size) < grid.SIDE:
+        image.save(file, "webp", lossless=True, quality=0, method=1)  # more effort takes a second, and saves a tenth
+    else:
+        image.save(file, "webp", quality=85)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,6 +1,7 @@
 """A call's options, made into a checked job. Nothing here loads a model."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,8 @@ from eraselab.runner.preflight import (
     check_settings,
     check_workers,
 )
-from eraselab.runner.protocol import planned_protocol, require_comparable
+from eraselab.runner.protocol import require_comparable
+from eraselab.storage.baselines import scores_folder
 from eraselab.storage.merging import read_folder
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
@@ -27,6 +29,7 @@ from eraselab.suites.schema import Suite, SuiteLike, load_suite
 from eraselab.suites.sides import remarks_on_prompts
 from eraselab.types import DTYPES
 from eraselab.utils.files import slug
+from eraselab.utils.imports import import_quickly
 from eraselab.utils.progress import console, duration
 
 if TYPE_CHECKING:
@@ -73,30 +76,39 @@ def plan_of(
 ) -> tuple[Plan, Path, list[list[Record]]]:
     """Every check that needs no model, for `plan`, `fetch` and `run` alike. Also the run's folder and its baselines."""
     job = job_of(suite, options, build=build)
+    job.within = _checked_within(options)
     folder = Path(options.get("out") or Path("runs", slug(job.suite.name))).expanduser().resolve()
     check_workers(options.get("workers"), options.get("ray_address"))
     places = [place for place in listed(options.get("against")) if not names_published(place)]
-    baselines = [read_folder(Path(place).expanduser()) for place in places]
+    baselines = [read_folder(scores_folder(place)) for place in places]
     metrics_of(job, options)
     check_cases(job)
-    check_job(job, options, elsewhere=bool(options.get("ray_address")))
+    check_job(job, options)
     check_classes(job)
     check_folder(folder)
     take_samples(job, folder, baselines)
     planned = Plan(job, bool(options.get("keep_images")))
     if baselines and not job.suite.nearest:
-        protocols = {attack.label: planned_protocol(planned.workload, attack) for attack in job.attacks}
         for theirs in baselines:
-            require_comparable(job.suite.name, protocols, theirs, planned=True)
+            require_comparable(planned.workload, theirs)
     return planned, folder, baselines
+
+
+def _checked_within(options: RunOptions) -> float | None:
+    if (within := options.get("within")) is None:
+        return None
+    if isinstance(within, bool) or not isinstance(within, Real) or not 0 < float(within) < 100:
+        raise BadInput(f"--within takes a number of points above 0 and below 100, not {within!r}")
+    if options.get("limit") is not None:
+        raise BadInput("give --within or --limit, not both: each of them sets the size of the sample")
+    return float(within)
 
 
 def metrics_of(job: Job, options: RunOptions) -> list[MetricSpec]:
     return checked_metrics(listed(options.get("metrics")) or job.suite.metrics)
 
 
-def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
-    """`elsewhere` says that the device is another machine's."""
+def check_job(job: Job, options: Options) -> None:
     dtype, batch_size = options.get("dtype"), options.get("batch_size")
     if dtype and dtype not in DTYPES:
         raise unknown("dtype", dtype, DTYPES)
@@ -105,7 +117,12 @@ def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
     if batch_size is not None and batch_size < 1:
         raise BadInput(f"the batch size must be at least 1, not {batch_size}")
     check_choices(job)
-    if options.get("device") not in (None, "cpu") and not elsewhere:
+
+
+def check_device(options: Options) -> None:
+    """Apart from the other checks, since it takes torch."""
+    if options.get("device") not in (None, "cpu"):
+        import_quickly("torch")
         from eraselab.utils.devices import choose_device
 
         choose_device(options["device"])
@@ -113,6 +130,7 @@ def check_job(job: Job, options: Options, elsewhere: bool = False) -> None:
 
 def require_gpu_for_days(planned: Plan, options: Options, draws_cases: bool = True) -> None:
     """Nobody means to wait days for a CPU that was chosen only for want of a GPU."""
+    import_quickly("torch")
     import torch
 
     from eraselab.utils.devices import choose_device, unusable_card
@@ -125,16 +143,22 @@ def require_gpu_for_days(planned: Plan, options: Options, draws_cases: bool = Tr
         )
 
 
+def print_remarks(job: Job) -> None:
+    for remark in filter(None, [job.suite.remark, *remarks_on_prompts(job)]):
+        console.print(remark)
+
+
 def setup_of(job: Job, options: Options, out: Path | None = None, keep_images: bool = False) -> "Setup":
     """For a checked job: say what is special about it."""
+    import_quickly("eraselab.runner.worker")
     from eraselab.runner.worker import Setup
     from eraselab.utils.devices import unusable_card
 
     for method in job.methods:
-        job.with_lists(method)  # a list that cannot be read stops the run before a model loads
-    remarks = [job.suite.remark, *remarks_on_prompts(job)]
-    for remark in filter(None, [*remarks, not options.get("device") and unusable_card()]):
-        console.print(remark)
+        _ = job.with_lists(method).options  # a list that cannot be read stops the run before a model loads
+    print_remarks(job)
+    if not options.get("device") and (fault := unusable_card()):
+        console.print(fault)
     return Setup(
         job,
         out,

@@ -29,7 +29,7 @@ class Tuner:
 
     def __init__(self, job: Job, workers: Workers, folder: Path, trials: list[Trial]) -> None:
         self.job, self.workers, self.folder, self.trials = job, workers, folder, trials
-        (self.facts,) = workers.map(Worker.describe, [()])
+        self.facts, *_ = workers.map(Worker.describe, [()] * workers.count)  # so that all load at once
         console.print(f"running on {self.facts.running}")
         self.workload = Workload(job, job.targets, self.facts.sampler["size"], self.facts.references)
         self.protocols = {attack.label: protocol_of(self.workload, attack, self.facts) for attack in job.attacks}

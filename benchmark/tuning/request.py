@@ -11,7 +11,7 @@ from eraselab.plugins.space import Space
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.arguments import TuneOptions
 from eraselab.runner.preflight import check_cases, check_classes, check_folder, check_workers
-from eraselab.runner.request import check_job, require_gpu_for_days, setup_of, suite_of
+from eraselab.runner.request import check_device, check_job, require_gpu_for_days, setup_of, suite_of
 from eraselab.suites.job import Job
 from eraselab.suites.schema import SuiteLike
 from eraselab.tuning.best import base_table, write_best
@@ -35,14 +35,21 @@ def tune(suite: SuiteLike, trials: int, folder: Path, options: TuneOptions) -> p
     check_folder(folder)
     table = base_table(suite, options, folder)
     read_trials(folder)
+    check_device(options)
     require_gpu_for_days(Plan(job), options)
     fetch_downloads(job)
-    from eraselab.runner.loop import OneWorker
+    from eraselab.runner.staffing import workers_for
     from eraselab.tuning.loop import Tuner
     from eraselab.utils.devices import own_random_state
 
-    with only_writer(folder), own_random_state():
-        tuner = Tuner(job, OneWorker(setup_of(job, options, folder)), folder, read_trials(folder))
+    setup = setup_of(job, options, folder)
+    # A method's trials follow one another, so more workers than methods would only wait.
+    with (
+        only_writer(folder),
+        own_random_state(),
+        workers_for(setup, {"workers": options.get("workers")}, most=len(spaces)) as workers,
+    ):
+        tuner = Tuner(job, workers, folder, read_trials(folder))
         found = tuner.tune(spaces, trials)
         write_best(table, tuner.trials, found, folder)
     winners = {label: best(own) for label, own in found.items()}
