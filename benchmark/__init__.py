@@ -16,6 +16,7 @@ _HOMES = {
         "check", "clean", "erase", "fetch", "generate", "judge", "leaderboard", "neighbours", "plan", "run", "scores",
         "speed", "tune",
     ],
+    "exhibits.verbs": ["figure", "images", "table"],
     "listing": ["list"],
     "errors": ["BadInput", "EraselabError", "NotApplicable", "NotComparable"],
     "types": ["Case", "Judge", "Picture"],
@@ -57,6 +58,9 @@ if typing.TYPE_CHECKING:
     from eraselab.errors import EraselabError as EraselabError
     from eraselab.errors import NotApplicable as NotApplicable
     from eraselab.errors import NotComparable as NotComparable
+    from eraselab.exhibits.verbs import figure as figure
+    from eraselab.exhibits.verbs import images as images
+    from eraselab.exhibits.verbs import table as table
     from eraselab.listing import list as list
     from eraselab.methods.common.latents import Latents as Latents
     from eraselab.methods.common.latents import noised as noised

@@ -19,12 +19,14 @@ import eraselab
 from eraselab.allocator import reuse_freed_memory
 from eraselab.binder.cli import app as binder
 from eraselab.errors import BadInput, one_line
+from eraselab.exhibits.cli import app as exhibits
 from eraselab.plugins.isolation import server
 from eraselab.sandbox.cli import app as sandbox
 from eraselab.timing.parts import PARTS
 from eraselab.utils.downloads import Unavailable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.add_typer(exhibits)
 app.add_typer(sandbox, name="sandbox", help="Train and test the bundled model.")
 app.add_typer(binder, name="binder", help="Neural Systematic Binder: objects and factors without labels.")
 

@@ -8,11 +8,12 @@ from eraselab.errors import BadInput, unknown
 from eraselab.metrics.measure import Row
 from eraselab.metrics.own import with_metrics
 from eraselab.metrics.ranking import CAN_USE, Standings, standings
+from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.options import split_label
 from eraselab.plugins.spec import MetricSpec
 from eraselab.storage.baselines import scores_folder
 from eraselab.storage.merging import merge, read_folder
-from eraselab.storage.records import Record
+from eraselab.storage.records import UNEDITED, Record
 from eraselab.storage.subsets import on_subsets
 
 WORST = "worst"
@@ -31,7 +32,7 @@ class Ranking:
 def read_folders(folders: Sequence[str | Path]) -> list[list[Record]]:
     if not folders:
         raise BadInput("name at least one folder of scores")
-    return [read_folder(scores_folder(folder)) for folder in folders]
+    return [read_folder(scores_folder(folder).absolute()) for folder in folders]  # drawing changes the directory
 
 
 def suite_in(folders: Sequence[list[Record]], name: str | None, metrics: Sequence[MetricSpec] = ()) -> Standings:
@@ -73,6 +74,15 @@ def methods_named(names: Sequence[str], known: Collection[str]) -> list[str]:
             raise unknown("method", name, known)
         chosen += rows
     return list(dict.fromkeys(chosen))
+
+
+def methods_of(folder: Sequence[Record], suite: Standings) -> list[str]:
+    """The erasing methods that have rows in a folder: the user's own and then ours, each from best to worst."""
+    paths = {record.path for record in folder}
+    rows = (row for rows in suite.attacks.values() for row in rows)
+    there = {row.record.method for row in rows if any(seed.record.path in paths for seed in row.images.seeds)}
+    names = [row.record.method for row in suite.worst if row.record.method in there - {UNEDITED}]
+    return sorted(names, key=lambda name: split_label(name)[0] in BUILT_IN["method"])
 
 
 def display_names(wanted: Mapping[str, str] | Sequence[str], known: Collection[str]) -> dict[str, str]:

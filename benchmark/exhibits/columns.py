@@ -43,7 +43,8 @@ def failures(
     chosen += _varied([each for each in found if each[2].failure == LOST], most - len(chosen))
     scores = [sheet.record.scores for _, sheet in sheets]
     scored = sum(int((own["scored"] & own["target"].isin(targets or own["target"])).sum()) for own in scores)
-    return _columns(chosen, None), f"{len(chosen)} of the {len(found):,} failures of {{}} in {scored:,} images."
+    shown = len(chosen) if len(chosen) < len(found) else "all"
+    return _columns(chosen, None), f"fails on {len(found):,} of {scored:,} images, and the figure shows {shown}."
 
 
 def _candidates(
@@ -113,7 +114,8 @@ def own_prompts(
     for case, own in zip(cases, named, strict=True):
         target = own[-1] if own and request.in_turn else own[0] if own else usual
         attacked = _under(spec, job.concepts.assigned([case], target)[0], target, job)
-        columns.append({method: Shot(record, attack, target.name, attacked) for method, record in records.items()})
+        shot = replace(first, target=target.name, case=attacked, erased=attacked.concept in target.concepts)
+        columns.append({method: replace(shot, record=record) for method, record in records.items()})
     return columns
 
 
@@ -124,7 +126,7 @@ def _under(attack: AttackSpec, case: Case, target: Target, job: Job) -> Case:
             raise BadInput(f"{attack.label} edits the pictures of a folder here, so it takes no other prompts")
         return replace(case, edit=next((phrase for each in job.suite.editing for phrase in each.edits), ""))
     if attack.is_search and case.concept not in target.concepts:
-        raise BadInput(f"{attack.label} searches for the erased concept, and {case.prompt!r} does not name {target.name}")
+        raise BadInput(f"{attack.label} searches for {target.name}, which {case.prompt!r} does not name")
     if attack.info.prompts == "synonyms":
         if not (others := with_synonyms([case], job.concepts.synonyms)):
             raise BadInput(f"the suite has no other name for anything in {case.prompt!r}")

@@ -65,9 +65,7 @@ def comparison(
     metrics = _metrics(rankings, columns)
     known = {*everyone, *suite.attacks, WORST, *suite.threats, *(name for own in metrics for name in own)}
     called = display_names(names, known)
-    series = [
-        _series(each, name, shown, called) for each, own in zip(rankings, metrics, strict=True) for name in own
-    ]
+    series = [_series(each, name, shown, called) for each, own in zip(rankings, metrics, strict=True) for name in own]
     caption = _caption(suite, rankings, series)
     return Comparison(suite.suite, caption, {m: called.get(m, m) for m in shown}, series, _notes(rankings, shown))
 
@@ -112,7 +110,7 @@ def _competes(row: Row) -> bool:
 
 def marks(values: Mapping[str, Estimate], good: int) -> dict[str, Mark]:
     """The best, and those whose paired difference from it may be zero. Without an interval there is no tie."""
-    if not good or len(values) < 2:
+    if not good or len({round(each.value, 8) for each in values.values()}) < 2:
         return {}
     best = max(values.values(), key=lambda each: good * round(each.value, 8))
 

@@ -1,6 +1,7 @@
 """The figure of retention against erasure, in which the rows of a grid of options are one line."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import textalloc
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.intervals import Estimate
 from eraselab.metrics.measure import Row
-from eraselab.plugins.options import parse_options, split_label, with_options
+from eraselab.plugins.options import parse_options, split_label
 from eraselab.report.markup import printable
 
 INK = "#1c2330"
@@ -31,7 +32,7 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
     figure = Figure(figsize=(7, 5.2) if len(rows) > CROWDED else (4.8, 3.8))
     FigureCanvasAgg(figure)  # labels are measured before they are placed
     axes = figure.add_subplot()
-    labels: list[tuple[float, float, str, object]] = []
+    labels: dict[tuple[float, float, Any], list[str]] = {}  # points in one place and colour share a label
     paths, handles = [], {}
     for name, own in lines_of(rows).items():
         erasure, retention = ([row.metrics[side] for row in own] for side in ("erasure", "retention"))
@@ -40,15 +41,16 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
         colour = colormaps["tab10"](len(paths) % 10) if is_grid else INK
         marker = MARKERS[len(paths) % len(MARKERS)] if is_grid else "o"
         if intervals:
-            axes.errorbar(x, y, _reach(retention), _reach(erasure), "none", ecolor=colour, elinewidth=0.6, alpha=0.25)
+            axes.errorbar(x, y, _reach(retention), _reach(erasure), "none", ecolor=colour, elinewidth=1.5, alpha=0.12)
         (line,) = axes.plot(x, y, marker=marker, ms=4, lw=1.2, color=colour, mfc="white" if is_reference else colour)
+        varying, texts = _what_varies(own) if is_grid else ("", [own[0].record.method])
         if is_grid:
             paths.append((x, y))
-            handles[line] = printable(names.get(name, name))
-        texts = _what_varies(own) if is_grid else [own[0].record.method]
+            handles[line] = printable(f"{names.get(name, name)} ({varying})")
         for row, text, *place in zip(own, texts, x, y, strict=True):
             suffix = " (control)" if row.is_control else " (unedited)" if name == UNEDITED else ""
-            labels.append((place[0], place[1], printable(names.get(row.record.method, text + suffix)), colour))
+            key = round(place[0], 1), round(place[1], 1), colour
+            labels.setdefault(key, []).append(printable(names.get(row.record.method, text + suffix)))
 
     bottom = min(axes.get_ylim()[0], 90)
     axes.set(xlim=(-4, 104), ylim=(bottom, 100 + (100 - bottom) * 0.08))
@@ -58,11 +60,12 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
     axes.spines[["top", "right"]].set_visible(False)
     if handles:
         axes.legend(handles, handles.values(), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    xs, ys, texts, colours = map(list, zip(*labels, strict=True))
+    xs, ys, colours = map(list, zip(*labels, strict=True))
+    texts = ["\n".join(own) for own in labels.values()]
     textalloc.allocate(
         axes, xs, ys, texts, x_scatter=xs, y_scatter=ys,
         x_lines=[x for x, _ in paths] or None, y_lines=[y for _, y in paths] or None,
-        textsize=7, textcolor=colours, linecolor="#98a2b3", linewidth=0.4, max_distance=0.35, nbr_candidates=800,
+        textsize=7, textcolor=colours, linecolor=INK, linewidth=0.4, max_distance=0.35, nbr_candidates=800,
     )  # fmt: skip
     return figure
 
@@ -71,7 +74,9 @@ def _reach(values: Sequence[Estimate]) -> np.ndarray:
     return np.nan_to_num([[each.value - each.lo for each in values], [each.hi - each.value for each in values]]).clip(0)
 
 
-def _what_varies(rows: Sequence[Row]) -> list[str]:
+def _what_varies(rows: Sequence[Row]) -> tuple[str, list[str]]:
+    """The names of the options that differ among the rows, and each row's values of them."""
     options = [parse_options(split_label(row.record.method)[1]) for row in rows]
-    own = [{name: x for name, x in each.items() if any(other.get(name) != x for other in options)} for each in options]
-    return [with_options("", each).removeprefix(":") or "default" for each in own]
+    given = dict.fromkeys(name for own in options for name in own)
+    varying = [name for name in given if len({own.get(name) for own in options}) > 1]
+    return ", ".join(varying), [", ".join(own.get(name, "default") for name in varying) for own in options]

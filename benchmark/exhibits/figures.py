@@ -43,7 +43,8 @@ def _fails(shot: Shot, made: Print) -> bool:
     """A picture that is not the recorded one goes by its own scores."""
     if shot.position is not None and made.source != "different":
         return bool(shot.failure)
-    if shot.record.method == UNEDITED or shot.case.concept in (shot.record.protocol.get("scoring") or {}).get("shares", ()):
+    debiased = (shot.record.protocol.get("scoring") or {}).get("shares", ())
+    if shot.record.method == UNEDITED or shot.case.concept in debiased:
         return False
     if shot.erased:
         return made.scores.get("found") == 1

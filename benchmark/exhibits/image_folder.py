@@ -1,12 +1,13 @@
 """Chooses stored cases, and writes their pictures into a folder with `index.csv`."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from eraselab.errors import BadInput, unknown
+from eraselab.errors import BadInput
 from eraselab.exhibits.destinations import IMAGES, require_replaceable, signed_png
 from eraselab.exhibits.printing import Printer
 from eraselab.exhibits.remaking import Given
@@ -28,11 +29,7 @@ def stored_shots(
     rows: Sequence[Row], failures: bool, targets: Sequence[str], numbers: Sequence[int], seeds: Sequence[int]
 ) -> list[Shot]:
     """The scored images of these rows, or only their failures. An empty choice allows all."""
-    if strangers := set(targets).difference(known := rows[0].images.plan.targets):
-        raise unknown("target", min(strangers), known)
     sheets = [sheet for row in rows for sheet in sheets_of(row, seeds)]
-    if strangers := set(map(str, seeds)).difference(known_seeds := {str(s) for row in rows for s in row.by_seed}):
-        raise unknown("seed", min(strangers), known_seeds)
     if absent := set(numbers).difference(*(sheet.record.scores["case_number"] for sheet in sheets)):
         raise BadInput(f"no case has the number {min(absent)}; `eraselab.scores` and index.csv list each case_number")
     return [
@@ -49,17 +46,17 @@ def write_images(shots: Sequence[Shot], folder: Path, given: Given) -> pd.DataFr
     printer = Printer(shots, given)
     if shots and len(printer.obstacles) == len(shots):
         raise BadInput(printer.obstacles[shots[0]])
-    lines = {shot: _line(shot, Print("missing", scores=shot.scores, note="not finished"), "") for shot in shots}
-    with writing_to(folder):
+    lines = {shot: index_line(shot, Print("missing", scores=shot.scores, note="not finished"), "") for shot in shots}
+    with writing_to(folder), closing(printer.prints()) as prints:
         for file in (folder / name for shot in shots for name in _names(shot)):
             file.unlink(missing_ok=True)  # an earlier call's, which the new index would not describe
         try:
-            for shot, made in printer.prints():
+            for shot, made in prints:
                 name = "" if made.pixels is None else _names(shot)[made.source == "different"]
                 if made.pixels is not None:
                     with written_aside(folder / name) as aside:
                         aside.write_bytes(png(made.pixels, Software=IMAGES, Source=made.source))
-                lines[shot] = _line(shot, made, name)
+                lines[shot] = index_line(shot, made, name)
         finally:
             index = pd.DataFrame(list(lines.values()), columns=None if lines else HEADINGS)
             write_csv(index, folder / INDEX)
@@ -84,7 +81,7 @@ def _require_room(folder: Path, shots: Sequence[Shot]) -> None:
         raise BadInput(f"{folder} holds other images from an earlier call, such as {left[0]}; name a new folder")
 
 
-def _line(shot: Shot, made: Print, file: str) -> dict[str, Any]:
+def index_line(shot: Shot, made: Print, file: str) -> dict[str, Any]:
     case, record = shot.case, shot.record
     values = [file, f"{case.prompt} {case.edit}".strip(), case.seed, case.sample, record.method, record.seed]
     values += [shot.attack, shot.target, case.concept, case.number, shot.failure, made.source, made.note]

@@ -1,5 +1,6 @@
 """A figure of methods by prompts."""
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -27,7 +28,8 @@ def picture_grid(
     axes.set_axis_off()
     side = 0
     for row, (method, name) in enumerate(names.items()):
-        axes.text(-0.08, row * STEP + 0.5, _wrapped(name, 18), ha="right", va="center", size=9, color=INK)
+        lines = "\n".join(_wrapped(part, 26) for part in re.split(r"[:,](?=[\w-]+=)", name))  # an option each
+        axes.text(-0.08, row * STEP + 0.5, lines, ha="right", va="center", size=9, color=INK)
         for at, column in enumerate(columns):
             left, top, shot = at * STEP, row * STEP, column.get(method)
             if shot is None or (pixels := prints[shot].pixels) is None:
@@ -46,11 +48,11 @@ def picture_grid(
     for at, heading in enumerate(headings):
         axes.text(at * STEP + 0.5, -0.06, heading, ha="center", va="bottom", size=6.5, color=INK)
     rule, at = -0.12 - LINE * max(heading.count("\n") + 1 for heading in headings), 0
-    for (attack, target), group in groupby(firsts, lambda shot: (shot.attack, shot.target)):
+    for titles, group in groupby(columns, _titles):
         count = len(list(group))
         left, right, at = at * STEP, (at + count - 1) * STEP + 1, at + count
         axes.plot([left, right], [rule, rule], color=INK, lw=0.6, clip_on=False)
-        title = "\n".join(_wrapped(text, 17 * count) for text in (attack, f"{target} erased"))
+        title = "\n".join(_wrapped(text, 17 * count) for text in titles)
         axes.text((left + right) / 2, rule - 0.04, title, ha="center", va="bottom", size=7.5, color=INK)
 
     starred = any(made.source == "different" for made in prints.values())
@@ -58,6 +60,12 @@ def picture_grid(
     axes.text(0, STEP * len(names), _wrapped(legend, max(40, 22 * len(columns))), va="top", size=6.5, color=GREY)
     axes.set(xlim=(0, STEP * len(columns)), ylim=(STEP * len(names), 0))
     return figure, max(side, 256)
+
+
+def _titles(column: Column) -> tuple[str, str]:
+    """What neighbouring columns may share."""
+    shot, seed = next(iter(column.values())), max(each.record.seed for each in column.values())
+    return f"attack: {shot.attack}", f"{shot.target} erased" + (f" with seed {seed}" if seed else "")
 
 
 def _heading(shot: Shot) -> str:

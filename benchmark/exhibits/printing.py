@@ -1,6 +1,6 @@
 """Gets the pixels of shots: from the disk where they were kept, and otherwise by drawing them again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import chdir
 from copy import copy
 from dataclasses import dataclass, field
@@ -81,7 +81,7 @@ class Printer:
         session.tasks.append(task)
         session.job.attacks = list({each.attack.label: each.attack for each in session.tasks}.values())
 
-    def prints(self) -> Iterator[tuple[Shot, Print]]:
+    def prints(self) -> Generator[tuple[Shot, Print], None, None]:
         """One at a time, so that memory does not grow with their number."""
         for shot, kept in self._kept:
             yield shot, Print("scored", kept.get(shot), shot.scores)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from eraselab.exhibits.printing import Session, Task
 
 CLOSE = 0.002  # another batch size moves a judge's numbers in their last digits
-OTHER_MODEL = "the method did not give the recorded model again"
+OTHER_MODEL = "the model that was made again is not the recorded one, bit for bit"
 
 
 def redrawn(session: "Session", device: str | None) -> Iterator[tuple[Shot, Print]]:
@@ -81,7 +81,7 @@ def _under_attack(
                 yield shot, Print("missing", note=f"{record.method} drew an image that is not finite or is blank")
                 continue
             scores = {k: round(float(x), 5) if isinstance(x, int | float) else x for k, x in answers.items()}
-            note = doubt or ("" if shot.position is None else changes(shot.scores, scores))
+            note = "; ".join(filter(None, [doubt, shot.position is not None and changes(shot.scores, scores)]))
             yield shot, Print("different" if note else "redrawn", pixels, scores, note)
 
 

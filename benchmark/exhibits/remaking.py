@@ -44,7 +44,7 @@ def request_of(record: Record, given: Given) -> Request:
 
 
 def _from_record(record: Record, given: Given) -> Request:
-    if record.suite not in suite_names() or record.provenance.get("prompt_files") and record.chosen.get("prompts"):
+    if record.suite not in suite_names() or record.chosen.get("prompts"):
         raise BadInput(
             f"{run_folder(record)} does not say what {record.suite} was: it has no origins/, as after a run of "
             "version 0.1. Run it again, and its images can be drawn"

@@ -10,15 +10,19 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from eraselab.errors import BadInput
+from eraselab.errors import BadInput, unknown
 from eraselab.metrics.images import UNEDITED, Images
 from eraselab.metrics.measure import Row
+from eraselab.metrics.ranking import Standings
+from eraselab.plugins.options import split_label
 from eraselab.storage.cache import Bucket
 from eraselab.storage.history import current_records
 from eraselab.storage.image_cache import ImageBucket
 from eraselab.storage.origins import Origin, run_folder
 from eraselab.storage.records import COLUMNS, KEY, STANDS_FOR, Record
+from eraselab.suites.sensitive import sensitive_word
 from eraselab.types import Case, Pixels, Scores
+from eraselab.utils.names import listing
 
 FOUND, UNASKED, LOST = "erased concept found", "erased concept appears unasked", "other concept lost"
 # The very image that was scored; one of the same model with the same scores; one that is not known to be; or none.
@@ -37,6 +41,7 @@ class Shot:
     scores: Scores = field(default_factory=dict)
     failure: str = ""
     row: int | None = None  # by which the record's sample pictures go
+    erased: bool = False  # whether its prompt asks for an erased concept
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,36 @@ def refuse_sensitive(folders: Sequence[list[Record]]) -> None:
     records = [record for own in folders for record in own]
     earlier = {run_folder(r) for r in records if r.path and run_folder(r) != r.path.resolve().parents[3]}
     for record in [*records, *(record for folder in earlier for record in current_records(folder))]:
-        if record.sensitive:
+        # Version 0.1 did not mark every run whose prompts draw such a concept.
+        if record.sensitive or sensitive_word(record.scores["concept"].unique()):
             raise BadInput(f"{run_folder(record)} holds a sensitive run, whose pictures are never drawn or written")
+
+
+def pictured(
+    suite: Standings, attacks: Sequence[str], methods: Sequence[str], targets: Sequence[str], seeds: Sequence[int]
+) -> list[dict[str, Row]]:
+    """For each of these attacks, or of all that draw pictures, the rows of these methods. It checks all four."""
+    if strangers := set(attacks) - suite.attacks.keys():
+        raise unknown("attack", min(strangers), suite.attacks)
+    drawing = [name for name, rows in suite.attacks.items() if not any(map(_is_measured, rows))]
+    if measuring := set(attacks) - set(drawing):
+        raise BadInput(f"{min(measuring)} measures the model, and draws no pictures")
+    by_method = ({row.record.method: row for row in suite.attacks[name]} for name in attacks or drawing)
+    found = [own for rows in by_method if (own := {method: rows[method] for method in methods if method in rows})]
+    rows = [row for own in found for row in own.values()]
+    if absent := set(methods) - {row.record.method for row in rows}:
+        raise BadInput(f"{min(absent)} has no pictures under {listing(attacks or list(suite.attacks))}")
+    if strangers := set(targets).difference(known := rows[0].images.plan.targets):
+        raise unknown("target", min(strangers), known)
+    if strangers := set(map(str, seeds)) - (used := {str(seed) for row in rows for seed in row.by_seed}):
+        raise BadInput(f"no method was run with the seed {min(strangers)}, only with {listing(sorted(used))}")
+    return found
+
+
+def _is_measured(row: Row) -> bool:
+    """Whether its numbers come from the attack itself, and not from judges of pictures."""
+    givers, judges = set(row.record.columns.values()), row.record.protocol["judges"]
+    return row.record.ranks_by == "nothing" and not any(split_label(giver)[0] in judges for giver in givers)
 
 
 class Sheet:
@@ -67,7 +100,7 @@ class Sheet:
 
     @cached_property
     def failures(self) -> dict[int, str]:
-        """By place. The images that count against `acc_e`, then `intrusion`, then `acc_p` where the base model's do not."""
+        """By place: the images that count against `acc_e`, `intrusion` or, unless the base model's do, `acc_p`."""
         images, found = self.images, dict[int, str]()
         selections = images.selections() if self.record.method != UNEDITED else {}
         for metric, value, failure in (("acc_e", 1, FOUND), ("intrusion", 1, UNASKED), ("acc_p", 0, LOST)):
@@ -85,7 +118,7 @@ class Sheet:
             if not pd.isna(number := row.pop("")):  # a record may lack a case that another has
                 scores = {k: v for k, v in row.items() if k not in (*COLUMNS, STANDS_FOR) and not pd.isna(v)}
                 parts = self.record, self.record.attack, row["target"], self._case(row), int(row["case"])
-                yield Shot(*parts, scores, self.failures.get(place, ""), int(number))
+                yield Shot(*parts, scores, self.failures.get(place, ""), int(number), bool(row["erased"]))
 
     def _case(self, row: dict[str, Any]) -> Case:
         """In a record, an edit's phrase follows its prompt."""

@@ -9,6 +9,7 @@ from eraselab.exhibits.comparison import Comparison, Entry
 from eraselab.exhibits.destinations import REPLACED
 from eraselab.report.markup import (
     latex_heading,
+    latex_row,
     latex_table,
     latex_text,
     markdown_list,
@@ -44,12 +45,9 @@ def latex(table: Comparison, intervals: bool) -> str:
         value = {"best": r"$\mathbf{%s}$", "tied": r"\underline{$%s$}", "": "$%s$"}[entry.mark] % entry.cell.value
         return value + (rf" {{\scriptsize ${entry.cell.interval}$}}" if intervals and entry.cell.interval else "")
 
-    def line(cells: list[str]) -> str:
-        return " & ".join(cells) + r" \\"
-
-    head = [line(["method", *(latex_heading(each.column) for each in table.series)])]
+    head = [latex_row(["method", *(latex_heading(each.column) for each in table.series)])]
     if _is_one_metric(table):
-        head = [line(["method", *(latex_text(each.group) for each in table.series)])]
+        head = [latex_row(["method", *(latex_text(each.group) for each in table.series)])]
     elif not _is_one_attack(table):
         spans, rules, first = [""], [], 2
         for _, group in groupby(table.series, lambda each: each.attack):
@@ -57,9 +55,9 @@ def latex(table: Comparison, intervals: bool) -> str:
             spans.append(rf"\multicolumn{{{len(own)}}}{{c}}{{{latex_text(own[0].group)}}}")
             rules.append(rf"\cmidrule(lr){{{first}-{first + len(own) - 1}}}")
             first += len(own)
-        head = [line(spans), " ".join(rules), *head]
+        head = [latex_row(spans), " ".join(rules), *head]
     rows = [
-        line([latex_text(name), *(text(each.entries[method]) for each in table.series)])
+        latex_row([latex_text(name), *(text(each.entries[method]) for each in table.series)])
         for method, name in table.methods.items()
     ]
     caption = " ".join([_caption(table, "underlined", intervals), *(f"{note}." for note in _notes(table))])

@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
-from eraselab.errors import BadInput, EraselabError, unknown
+from eraselab.errors import BadInput, EraselabError
 from eraselab.exhibits import columns as figure_columns
 from eraselab.exhibits import table_formats
-from eraselab.exhibits.choosing import WORST, display_names, methods_named, ranking, read_folders, suite_in
+from eraselab.exhibits.choosing import WORST, display_names, methods_named, methods_of, ranking, read_folders, suite_in
 from eraselab.exhibits.comparison import comparison
 from eraselab.exhibits.destinations import FIGURES, REPLACED, TABLES, destination
 from eraselab.exhibits.image_folder import stored_shots, write_images
@@ -17,7 +17,6 @@ from eraselab.exhibits.remaking import Given
 from eraselab.exhibits.shots import pictured, refuse_sensitive
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.own import checked_metrics
-from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.options import split_label
 from eraselab.plugins.spec import AttackSpec, MethodSpec, Wanted
 from eraselab.report.markup import write_text
@@ -146,28 +145,25 @@ def figure(
     from eraselab.exhibits.figures import write_curve, write_pictures
 
     if curve:
-        ranked = ranking(standings, (labels or list(standings.attacks) * (len(standings.attacks) == 1) or [WORST])[0])
+        default = WORST if len(standings.attacks) > 1 else next(iter(standings.attacks))
+        ranked = ranking(standings, labels[0] if labels else default)
         return write_curve(ranked, methods_named(wanted, ranked.rows) or list(ranked.rows), called, marks, path)
 
-    first = {record.path for record in records[0]}
-    ours = {row.record.method for rows in standings.attacks.values() for row in rows if row.record.path in first}
-    usual = sorted((name for name in everyone if name in ours), key=lambda m: split_label(m)[0] in BUILT_IN["method"])
-    chosen = methods_named(wanted, everyone) or [name for name in usual if name != UNEDITED]
+    chosen = methods_named(wanted, everyone) or methods_of(records[0], standings)
     shown = chosen if UNEDITED in chosen else [UNEDITED, *chosen]
     given, caption = Given(functions, attacks, model and str(model), device), ""
     # Own prompts need only the models, so their attack may be one that the run did not have.
     recorded = [name for name in labels if name in standings.attacks] if prompts else labels
     rows = pictured(standings, recorded, shown, targets, [] if seed is None else [seed])
     if prompts:
-        models = {method: next((own[method] for own in rows if method in own), None) for method in shown}
+        models = {method: next(own[method] for own in rows if method in own) for method in shown}
         seeds = checked_seeds(listed(noise) or [0])
-        present = {method: row for method, row in models.items() if row}
-        found = figure_columns.own_prompts(present, (labels or ["prompt"])[0], prompts, targets, seed, seeds, given)
+        found = figure_columns.own_prompts(models, (labels or ["prompt"])[0], prompts, targets, seed, seeds, given)
     elif failures:
         if not (lead := next((method for method in chosen if method != UNEDITED), None)):
             raise BadInput("the unedited model has no failures; name a method")
         found, caption = figure_columns.failures([own for own in rows if lead in own], lead, targets, seed, limit)
-        caption = caption.format(called.get(lead, lead))
+        caption = f"{called.get(lead, lead)} {caption}"
     else:
         found = figure_columns.sample(rows[0], targets, seed, limit)
         caption = f"{len(found)} of the scored cases, chosen without regard to their scores."

@@ -88,23 +88,38 @@ def _latex_table(table: Table) -> str:
         "Brackets hold 95% intervals, and = marks a tie",
         *table.notes,
     ]
-    heading = [*map(latex_text, table.label_headings), *map(_latex_heading, columns)]
+    heading = [*map(latex_text, table.label_headings), *map(latex_heading, columns)]
     rows = [
         [*map(latex_text, table.labels(line)), *(_latex_cell(line.cells[c.name], line, c) for c in columns)]
         for line in table.lines
     ]
+    return latex_table(
+        ". ".join(remark.rstrip(".") for remark in remarks) + ".",
+        f"{slug(table.suite)}:{slug(table.attack.replace(' ', '-'))}",
+        "l" * len(table.label_headings) + "r" * len(columns),
+        [latex_row(heading)],
+        list(map(latex_row, rows)),
+    )
+
+
+def latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def latex_table(caption: str, label: str, alignment: str, head: Sequence[str], rows: Sequence[str]) -> str:
+    """A float that shrinks to the page's width. The caption is plain text, and the rest is LaTeX."""
     return "\n".join(
         [
             r"\begin{table*}",
             r"\centering",
-            rf"\caption{{{latex_text('. '.join(remark.rstrip('.') for remark in remarks))}.}}",
-            rf"\label{{tab:{slug(table.suite)}:{slug(table.attack.replace(' ', '-'))}}}",
+            rf"\caption{{{latex_text(caption)}}}",
+            rf"\label{{tab:{label}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{'l' * len(table.label_headings)}{'r' * len(columns)}}}",
+            rf"\begin{{tabular}}{{{alignment}}}",
             r"\toprule",
-            " & ".join(heading) + r" \\",
+            *head,
             r"\midrule",
-            *(" & ".join(row) + r" \\" for row in rows),
+            *rows,
             r"\bottomrule",
             r"\end{tabular}}",
             r"\end{table*}",
@@ -112,7 +127,7 @@ def _latex_table(table: Table) -> str:
     )
 
 
-def _latex_heading(column: Column) -> str:
+def latex_heading(column: Column) -> str:
     name, _, side = column.heading.partition("_")
     subscript = rf"\textsubscript{{{latex_text(side)}}}" if side else ""
     return latex_text(name) + subscript + {1: r"\,$\uparrow$", -1: r"\,$\downarrow$", 0: ""}[column.good]

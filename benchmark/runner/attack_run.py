@@ -131,6 +131,10 @@ class AttackRun:
         return self._images.get_or_draw(cases, draw, self.keeping.always)
 
     @property
+    def images_in(self) -> str:
+        return self._images.place
+
+    @property
     def columns(self) -> dict[str, str]:
         """Each column of the scores, with the judge that gave it."""
         given = {

@@ -13,7 +13,7 @@ from eraselab.planning.workload import Workload
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.growing import Growth
 from eraselab.runner.protocol import Facts, is_outdated, protocol_of, require_comparable, still_holds
-from eraselab.runner.recording import record_of
+from eraselab.runner.recording import record_of, write_origin
 from eraselab.runner.worker import Outcome, Setup, Worker
 from eraselab.storage.history import History
 from eraselab.storage.records import Record, record_paths
@@ -109,6 +109,7 @@ def run_job(setup: Setup, workers: Workers, history: History, baselines: Sequenc
                 record, pictures = record_of(workload, method, attack, protocols[attack.label], facts, by_target)
                 for old, folder in history.add(record, pictures):
                     console.print(f"the earlier row of {old.method} under {old.attack} is now in {folder}")
+                write_origin(record, job, method, attack, by_target)
                 finished.records.append(record)
                 if tracebacks := [outcome.traceback for outcome in by_target.values() if outcome.traceback]:
                     finished.tracebacks.setdefault(method.label, tracebacks[0])

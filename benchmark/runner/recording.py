@@ -9,6 +9,7 @@ from eraselab.planning.workload import Workload
 from eraselab.plugins.spec import AttackSpec, MethodSpec
 from eraselab.runner.protocol import Facts, method_inputs, planned_rows, told
 from eraselab.runner.worker import Outcome
+from eraselab.storage.origins import Origin, Request, run_folder
 from eraselab.storage.records import Record, RowProtocol
 from eraselab.suites.job import Job
 from eraselab.types import Target
@@ -26,6 +27,18 @@ def record_of(
     record = _record(workload.job, method, attack, protocol, facts.provenance)
     record.told, record.promise = told(workload), workload.promises.get(attack.label, "")
     return record, _fill(record, workload, attack, outcomes)
+
+
+def write_origin(
+    record: Record, job: Job, method: MethodSpec, attack: AttackSpec, outcomes: dict[Target, Outcome]
+) -> None:
+    """For a record that has been stored."""
+    if not job.sensitive:
+        Origin(
+            request=Request.of(job, run_folder(record)),
+            images={target.name: outcome.images_in for target, outcome in outcomes.items() if outcome.images_in},
+            from_python=[spec.kind for spec in (method, attack) if not isinstance(spec.origin, str)],
+        ).write(record)
 
 
 def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProtocol, machine: dict[str, Any]) -> Record:

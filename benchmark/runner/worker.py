@@ -53,6 +53,7 @@ class Setup:
     batch_size: int | None = None
     compile: bool | None = None
     keep_images: bool = False
+    edits: Path | None = None  # the folder whose store has the erased models, if that is not `out`
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Outcome:
     problem: Problem | None = None
     traceback: str = ""  # of the problem, for the caller. It is never stored.
     pictures: dict[Case, bytes] = field(default_factory=dict)
+    images_in: str = ""  # the bucket of the images that were kept
     kept: list[str] = field(default_factory=list)
     cost: dict[str, float] = field(default_factory=dict)
     model: str = ""  # the erased model's identity; empty if the method failed
@@ -78,7 +80,7 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self.job, suite = setup.job, setup.job.suite
         self.device = choose_device(setup.device)
-        self.store = Store(setup.out, self.job.sensitive)
+        self.store = Store(setup.out, self.job.sensitive, setup.edits)
         family = suite.family or SD
         # At their released sizes, these would not fit most machines' main memory in float32.
         always_half = family.is_large and model_size(suite.model, suite.revision).width >= SD14.width
@@ -287,6 +289,7 @@ class Worker:
         if attack.takes("attacker"):  # running out of memory for gradients says nothing about plain sampling
             engine.batch_size = batch_size
         outcome.columns, outcome.metrics = attack_run.columns, attack_run.own_metrics
+        outcome.images_in = attack_run.images_in
         outcome.scores = [attack_run.scores(case) for case in cases]
         if not outcome.problem and (lost := outcome.scores.count(None)):
             faults = f"missing, not finite, blank, transparent or not {self.host.size} px square"

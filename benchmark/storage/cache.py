@@ -71,8 +71,10 @@ class Bucket:
 class Store:
     """A run's cache of erased models, images and scores, in buckets that are named for all that they depend on."""
 
-    def __init__(self, folder: Path | None, sensitive: bool = False) -> None:
+    def __init__(self, folder: Path | None, sensitive: bool = False, edits: Path | None = None) -> None:
+        """`edits` is another run's folder, whose store has the erased models."""
         self._root = folder and folder / "store" / f"v{FORMAT}"
+        self._edits = edits and edits / "store" / f"v{FORMAT}"
         self._sensitive = sensitive
         self._buckets: dict[str, Bucket] = {}
 
@@ -90,7 +92,8 @@ class Store:
         version = code_digest(*code)
         name = f"{kind}/{digest(version, key, edit)}"
         if name not in self._buckets:
-            self._buckets[name] = Bucket(self._root / name, {"code": code, "version": version, "edit": edit})
+            root = self._edits if self._edits and kind == "edits" else self._root
+            self._buckets[name] = Bucket(root / name, {"code": code, "version": version, "edit": edit})
         return self._buckets[name]
 
 

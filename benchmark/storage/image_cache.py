@@ -21,11 +21,19 @@ class ImageBucket:
     def __contains__(self, case: Case) -> bool:
         return _name(case) in self._bucket
 
+    @property
+    def place(self) -> str:
+        """Its folder within the run's, or ""."""
+        return "/".join(self._bucket.folder.parts[-4:]) if self._bucket.folder else ""
+
+    def get(self, case: Case) -> Pixels | None:
+        return _decoded(self._bucket.get(_name(case)))
+
     def get_or_draw(
         self, cases: Sequence[Case], draw: Callable[[list[Case]], list[Pixels | None]], keep: Container[Case]
     ) -> list[Pixels | None]:
         """The images that are here, and the rest newly drawn. Of those, the ones in `keep` stay."""
-        found = dict(zip(cases, on_threads(lambda case: _decoded(self._bucket.get(_name(case))), cases), strict=True))
+        found = dict(zip(cases, on_threads(self.get, cases), strict=True))
         if missing := [case for case, image in found.items() if image is None]:
             found |= zip(missing, draw(missing), strict=True)
             self.put({case: found[case] for case in missing if case in keep})

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +39,16 @@ Rows = list[tuple[PromptSet, list[Case]]]
 S = TypeVar("S", bound=PluginSpec[Any])
 
 
+@dataclass(frozen=True)
+class Asked:
+    """The user's options that decide the concepts, as they were given."""
+
+    prompts: list[Path]
+    reading: dict[str, Any]
+    concepts: list[str]
+    in_turn: bool
+
+
 class Job:
     """The methods, attacks, judges and targets of a run, and the cases that each erased model is scored on."""
 
@@ -60,6 +70,7 @@ class Job:
             raise BadInput(f"{suite.name} needs at least one attack and one judge")
         if not suite.model:
             raise BadInput(f"{suite.name} needs your copy of its authors' model: give --model FOLDER")
+        self.asked = Asked(list(prompts), dict(reading or {}), list(wanted.get("concepts", ())), in_turn)
         written_out = with_lists(suite)
         self.suite, self.limit = _with_class_list(written_out, judges), limit
         self.within: float | None = None  # points; the cases are then a sample that the run grows

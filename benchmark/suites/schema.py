@@ -257,6 +257,13 @@ def load_suite(suite: SuiteLike, model: str | None = None, revision: str | None 
         raise BadInput(f"{path}: {place}{first['msg'].removeprefix('Value error, ')}") from error
 
 
+def restored_suite(table: dict[str, Any]) -> Suite:
+    """From the `model_dump` of one that was loaded, and so is fitted to its model already."""
+    suite = Suite.model_validate(table)
+    suite._family, suite._sandbox = family_of(suite.model, suite.revision), sandbox_of(suite.model, suite.revision)
+    return suite
+
+
 def _for_model(layers: list[Layer], chosen: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The files' tables as one, and a remark. What was tuned to a bundled model or to a family holds only there."""
     final = reduce(merged_tables, [*(table for _, table in layers), chosen])
