@@ -53,7 +53,10 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
             labels.setdefault(key, []).append(printable(names.get(row.record.method, text + suffix)))
 
     bottom = min(axes.get_ylim()[0], 90)
-    axes.set(xlim=(-4, 104), ylim=(bottom, 100 + (100 - bottom) * 0.08))
+    # Good methods crowd into the upper right corner, so their labels get room beyond it.
+    axes.set(xlim=(-4, 122), ylim=(bottom, 100 + (100 - bottom) * 0.14), xticks=range(0, 101, 20))
+    axes.spines["bottom"].set_bounds(-4, 100)
+    axes.spines["left"].set_bounds(bottom, 100)
     axes.set_yticks([tick for tick in axes.get_yticks() if max(bottom, 0) <= tick <= 100])
     axes.set(xlabel="erasure (%) →", ylabel="retention (%) →")
     axes.set_title(printable(title) + ("; bars are 95% intervals" if intervals else ""), size=8)
@@ -66,6 +69,7 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
         axes, xs, ys, texts, x_scatter=xs, y_scatter=ys,
         x_lines=[x for x, _ in paths] or None, y_lines=[y for _, y in paths] or None,
         textsize=7, textcolor=colours, linecolor=INK, linewidth=0.4, max_distance=0.35, nbr_candidates=800,
+        avoid_label_lines_overlap=True,
     )  # fmt: skip
     return figure
 

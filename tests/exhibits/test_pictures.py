@@ -61,15 +61,14 @@ def test_images_that_were_not_kept_are_drawn_again_alike(run, tmp_path):
 @pytest.mark.parametrize("change", ["model", "scores"])
 def test_another_model_or_picture_is_never_passed_off(run, tmp_path, change):
     bare = without_images(run, tmp_path / "bare")
-    (path,) = bare.glob("scores/*/prompt/uce.parquet")
-    stored = read_record(path)
-    origin = Origin.read(stored)
-    if change == "model":
-        stored.models["fox"] = "another"
-    else:
-        stored.scores["label"] = "ghost"
-    stored.save(bare)
-    origin.write(stored)
+    for stored in map(read_record, list(bare.glob("scores/*/*/uce.parquet"))):
+        origin = Origin.read(stored)
+        if change == "model":
+            stored.models["fox"] = "another"
+        else:
+            stored.scores["label"] = "ghost"
+        stored.save(bare)
+        origin.write(stored)
     (line,) = eraselab.images(bare, methods="uce", attacks="prompt", limit=1, out=tmp_path / "out").to_dict("records")
     assert line["source"] == "different" and line["file"].endswith(".different.png") and line["label"] != "ghost"
     assert ("not the recorded one" if change == "model" else "label was ghost") in line["note"]
@@ -93,6 +92,7 @@ def test_a_users_prompts_under_an_attack_that_the_run_lacks(run, tmp_path):
     assert (tmp_path / "f.pdf").read_bytes().count(b"/Subtype /Image") == 2
 
 
+@pytest.mark.slow
 def test_a_shipped_baseline_is_made_again_from_its_record(tmp_path):
     index = eraselab.images("sandbox-editing", methods="uce", attacks="prompt", limit=1, out=tmp_path)
     # Another processor may round the weights otherwise, but the picture must score as it did.
