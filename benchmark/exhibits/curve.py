@@ -33,7 +33,8 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
     FigureCanvasAgg(figure)  # labels are measured before they are placed
     axes = figure.add_subplot()
     labels: dict[tuple[float, float, Any], list[str]] = {}  # points in one place and colour share a label
-    paths, handles = [], {}
+    paths: list[tuple[list[float], list[float]]] = []
+    handles = {}
     for name, own in lines_of(rows).items():
         erasure, retention = ([row.metrics[side] for row in own] for side in ("erasure", "retention"))
         x, y = ([each.value for each in side] for side in (erasure, retention))

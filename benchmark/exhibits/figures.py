@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib import rc_context
@@ -22,7 +23,7 @@ from eraselab.utils.names import listing
 from eraselab.utils.progress import console
 
 # Users' text stays text, and publishers refuse the Type 3 fonts that are the default.
-STYLE = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 8}
+STYLE: dict[Any, Any] = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "font.size": 8}
 
 
 def write_pictures(

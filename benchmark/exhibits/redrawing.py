@@ -81,7 +81,7 @@ def _under_attack(
                 yield shot, Print("missing", note=f"{record.method} drew an image that is not finite or is blank")
                 continue
             scores = {k: round(float(x), 5) if isinstance(x, int | float) else x for k, x in answers.items()}
-            note = "; ".join(filter(None, [doubt, shot.position is not None and changes(shot.scores, scores)]))
+            note = "; ".join(filter(None, [doubt, "" if shot.position is None else changes(shot.scores, scores)]))
             yield shot, Print("different" if note else "redrawn", pixels, scores, note)
 
 

@@ -22,7 +22,7 @@ class Given:
 
     methods: Mapping[str, Wanted] = field(default_factory=dict)  # functions, by their rows' names
     attacks: Mapping[str, Wanted] = field(default_factory=dict)
-    model: str | None = None  # where the base model is now
+    model: str | Path | None = None  # where the base model is now
     device: str | None = None
 
 
@@ -36,7 +36,7 @@ def request_of(record: Record, given: Given) -> Request:
         request = _from_record(record, given)
     if given.model:
         model = Path(given.model).expanduser()
-        request.suite |= {"model": str(model.resolve()) if model.exists() else given.model, "revision": None}
+        request.suite |= {"model": str(model.resolve()) if model.exists() else str(given.model), "revision": None}
     # A run's folder may have moved since.
     directory = (folder / request.directory).resolve()
     request.directory = str(directory if origin and directory.is_dir() else Path.cwd())
@@ -49,7 +49,7 @@ def _from_record(record: Record, given: Given) -> Request:
             f"{run_folder(record)} does not say what {record.suite} was: it has no origins/, as after a run of "
             "version 0.1. Run it again, and its images can be drawn"
         )
-    suite = load_suite(record.suite, given.model or record.model, record.provenance.get("revision"))
+    suite = load_suite(record.suite, str(given.model or record.model), record.provenance.get("revision"))
     suite.sampler = Sampler(**{key: record.protocol["sampler"][key] for key in Sampler.model_fields})
     targets, in_turn = record.protocol["targets"], bool(record.last_turns)
     own = {target.name for target in Job(suite, methods=[UNEDITED_METHOD.label]).targets}

@@ -151,7 +151,7 @@ def figure(
 
     chosen = methods_named(wanted, everyone) or methods_of(records[0], standings)
     shown = chosen if UNEDITED in chosen else [UNEDITED, *chosen]
-    given, caption = Given(functions, attacks, model and str(model), device), ""
+    given, caption = Given(functions, attacks, model, device), ""
     # Own prompts need only the models, so their attack may be one that the run did not have.
     recorded = [name for name in labels if name in standings.attacks] if prompts else labels
     rows = pictured(standings, recorded, shown, targets, [] if seed is None else [seed])
@@ -220,7 +220,7 @@ def images(
     shots = stored_shots(chosen, failures, listed(concepts), listed(cases), listed(seeds))
     if limit and len(shots) > limit:
         console.print(f"the first {limit:,} of {len(shots):,} images")
-    given = Given(functions, own_attacks, model and str(model), device)
+    given = Given(functions, own_attacks, model, device)
     return _reported(write_images(shots[:limit], Path(out).expanduser().absolute(), given))
 
 
@@ -230,7 +230,7 @@ def _names(names: Names) -> Mapping[str, str] | Sequence[str]:
 
 def _labelled(wanted: Any, kind: type[MethodSpec] | type[AttackSpec]) -> tuple[list[str], dict[str, Wanted]]:
     """The rows' names, and what was passed in for some of them."""
-    labels, objects = [], {}
+    labels, objects = list[str](), dict[str, Wanted]()
     for item in listed(wanted):
         if isinstance(item, str):
             labels.append(item)

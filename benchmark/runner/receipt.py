@@ -22,6 +22,7 @@ from eraselab.runner.folder_jobs import files_for
 from eraselab.runner.protocol import is_outdated, planned_protocol
 from eraselab.storage.cache import RECEIPT
 from eraselab.storage.history import History
+from eraselab.storage.origins import ORIGINS
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
 from eraselab.suites.lists import local_file
@@ -60,7 +61,7 @@ class Receipt:
 
     def _outputs(self, paths: list[str]) -> str:
         """The results by their content. Another run's row may have been outdated by a file of its own."""
-        scores = [(file, file_digest(file)) for file in _files(self._folder / "scores")]
+        scores = [(file, file_digest(file)) for kind in ("scores", ORIGINS) for file in _files(self._folder / kind)]
         stored = History(self._folder, self._job.suite.name).records()
         outdated = [is_outdated(record, self._job) for record in stored if record.method != UNEDITED]
         store = _stamps(file for place in self._folder.glob("store/v[0-9]*") for file in _files(place))

@@ -14,7 +14,7 @@ from eraselab.storage.records import Record
 from eraselab.suites.job import Job
 from eraselab.utils.files import file_digest, written_aside
 
-FOLDER = "origins"
+ORIGINS = "origins"
 
 
 class Request(BaseModel):
@@ -32,7 +32,7 @@ class Request(BaseModel):
     def of(cls, job: Job, folder: Path) -> Self:
         """This copies the prompt files, which may be temporary ones."""
         asked = job.asked
-        copies = [f"{FOLDER}/{file_digest(path)[:32]}{path.suffix}" for path in asked.prompts]
+        copies = [f"{ORIGINS}/{file_digest(path)[:32]}{path.suffix}" for path in asked.prompts]
         for path, copy in zip(asked.prompts, copies, strict=True):
             if not (folder / copy).exists():
                 with written_aside(folder / copy) as aside:
@@ -77,4 +77,4 @@ def run_folder(record: Record) -> Path:
 def _place(record: Record) -> Path:
     """By the file's content, which stays the same wherever it moves."""
     assert record.path
-    return run_folder(record) / FOLDER / f"{file_digest(record.path)[:32]}.origin.json"
+    return run_folder(record) / ORIGINS / f"{file_digest(record.path)[:32]}.origin.json"
