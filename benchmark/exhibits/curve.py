@@ -15,7 +15,6 @@ from eraselab.metrics.measure import Row
 from eraselab.plugins.options import parse_options, split_label
 from eraselab.report.markup import printable
 
-INK = "#1c2330"
 MARKERS = "os^Dv"
 CROWDED = 12  # points, from which the figure is as wide as a page
 
@@ -34,15 +33,17 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
     axes = figure.add_subplot()
     labels: dict[tuple[float, float, Any], list[str]] = {}  # points in one place and colour share a label
     paths: list[tuple[list[float], list[float]]] = []
-    handles = {}
+    handles, colour_of = {}, dict[object, Any]()
     for name, own in lines_of(rows).items():
         erasure, retention = ([row.metrics[side] for row in own] for side in ("erasure", "retention"))
         x, y = ([each.value for each in side] for side in (erasure, retention))
         is_grid, is_reference = len(own) > 1, name == UNEDITED or own[0].is_control
-        colour = colormaps["tab10"](len(paths) % 10) if is_grid else INK
+        # In a crowd, only its colour tells which point a label belongs to. Points in one place share theirs.
+        whose = name if is_grid else (round(x[0], 1), round(y[0], 1))
+        colour = colour_of.setdefault(whose, colormaps["tab10"](len(colour_of) % 10))
         marker = MARKERS[len(paths) % len(MARKERS)] if is_grid else "o"
         if intervals:
-            axes.errorbar(x, y, _reach(retention), _reach(erasure), "none", ecolor=colour, elinewidth=1.5, alpha=0.12)
+            axes.errorbar(x, y, _reach(retention), _reach(erasure), "none", ecolor=colour, elinewidth=1.5, alpha=0.18)
         (line,) = axes.plot(x, y, marker=marker, ms=4, lw=1.2, color=colour, mfc="white" if is_reference else colour)
         varying, texts = _what_varies(own) if is_grid else ("", [own[0].record.method])
         if is_grid:
@@ -69,7 +70,7 @@ def curve(rows: Sequence[Row], title: str, names: Mapping[str, str], intervals: 
     textalloc.allocate(
         axes, xs, ys, texts, x_scatter=xs, y_scatter=ys,
         x_lines=[x for x, _ in paths] or None, y_lines=[y for _, y in paths] or None,
-        textsize=7, textcolor=colours, linecolor=INK, linewidth=0.4, max_distance=0.35, nbr_candidates=800,
+        textsize=7, textcolor=colours, linecolor=colours, linewidth=0.5, max_distance=0.35, nbr_candidates=800,
         avoid_label_lines_overlap=True,
     )  # fmt: skip
     return figure
