@@ -28,6 +28,7 @@ app.add_typer(binder, name="binder", help="Neural Systematic Binder: objects and
 SHOWN_CASES = 5
 Suite = Annotated[str, Argument(help="A built-in suite or a TOML file.")]
 Out = Annotated[Path, Option(help="The folder to write.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback when a method fails.")]
 # The options that several commands have, by their names in the Python API.
 SHARED: dict[str, tuple[Any, Any]] = {
     "methods": (
@@ -83,7 +84,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def common(
-    debug: Annotated[bool, Option("--debug", help="Show the traceback when a method fails.")] = False,
+    debug: Debug = False,
     version: Annotated[bool, Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """A benchmark for concept erasure in text-to-image diffusion models."""
@@ -93,8 +94,10 @@ def common(
 
 
 @command(*SHARED)
-def run(suite: Suite = "sandbox", **options: Any) -> None:
+def run(suite: Suite = "sandbox", debug: Debug = False, **options: Any) -> None:
     """Score methods against baselines."""
+    if debug:
+        logging.getLogger("eraselab").setLevel(logging.DEBUG)
     raise typer.Exit(eraselab.run(suite, show=True, **_with_columns(options)).attrs["exit_code"])
 
 

@@ -48,5 +48,4 @@ def _described(spec: PluginSpec[Any]) -> tuple[str, str, str]:
             options.append(name if option.default is option.empty else f"{name}={option.default!r}")
     if space := getattr(spec.info, "space", None):
         options.append(f"and `tune` searches {', '.join(f'{name} in {values}' for name, values in space.items())}")
-    summary = " ".join((inspect.getdoc(spec.outline) or "").split("\n\n")[0].split())
-    return summary, ", ".join(options), spec.info.paper
+    return spec.summary, ", ".join(options), spec.info.paper

@@ -112,7 +112,7 @@ def _worst_cases(
     return cases
 
 
-def _lead(row: Row, rival: Row, metric: str = "score") -> Estimate:
+def lead(row: Row, rival: Row, metric: str = "score") -> Estimate:
     return difference(row.metrics[metric], rival.metrics[metric])
 
 
@@ -126,7 +126,7 @@ def _ranked(rows: Sequence[Row]) -> list[Row]:
     ranked = sorted((row for row in rows if "score" in row.metrics and not row.is_control), key=place)
     leader, tier = None, 0
     for position, row in enumerate(ranked, 1):
-        if leader and leader.destroyed == row.destroyed and not _lead(leader, row).lo > NO_SPREAD:
+        if leader and leader.destroyed == row.destroyed and not lead(leader, row).lo > NO_SPREAD:
             row.rank, row.tied, leader.tied = leader.rank, True, True
         else:
             row.rank, leader, tier = position, row, tier + 1
@@ -137,32 +137,47 @@ def _ranked(rows: Sequence[Row]) -> list[Row]:
     return ranked + sorted((row for row in rows if not row.rank), key=lambda row: not row.is_control)
 
 
-def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
-    """Whether each of my methods beats the best of the others; with none of mine here, whether the leader does."""
+def _is_mine(rows: Sequence[Row], mine: Collection[str]) -> bool:
+    return any(row.record.method in mine and not row.is_control for row in rows)
+
+
+def challengers(rows: Sequence[Row], mine: Collection[str]) -> list[Row]:
+    """The rows that get a verdict: the best few of mine, or with none of mine here, the leader."""
     ranked = [row for row in rows if row.rank]
-    if any(row.record.method in mine and not row.is_control for row in rows):
-        challengers = [row for row in ranked if row.record.method in mine]
-        title = "the best baseline"
-    else:
-        challengers = [row for row in ranked if row.record.method != UNEDITED][:1]
-        title = "the best of the rest"
-    rival = next((row for row in ranked if all(row is not other for other in challengers)), None)
-    return [_verdict(row, rival, title) for row in challengers[:MOST_VERDICTS]] if rival else []
+    if _is_mine(rows, mine):
+        return [row for row in ranked if row.record.method in mine][:MOST_VERDICTS]
+    return [row for row in ranked if row.record.method != UNEDITED][:1]
+
+
+def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
+    """Whether each challenger beats the best of the others."""
+    chosen = challengers(rows, mine)
+    ours = {*mine, *(row.record.method for row in chosen)}
+    rival = next((row for row in rows if row.rank and row.record.method not in ours), None)
+    title = "the best baseline" if _is_mine(rows, mine) else "the best of the rest"
+    return [_verdict(row, rival, title) for row in chosen] if rival else []
+
+
+def outcome(row: Row, rival: Row) -> int:
+    """1 if the row is clearly ahead, -1 if it is clearly behind, and 0 for a tie. A destroyed model is behind."""
+    return rival.destroyed - row.destroyed or _sign(lead(row, rival))
+
+
+def _sign(gap: Estimate) -> int:
+    return int(gap.lo > NO_SPREAD) - int(gap.hi < -NO_SPREAD)
 
 
 def _verdict(row: Row, rival: Row, title: str) -> str:
-    lead = _lead(row, rival)
+    gap = lead(row, rival)
     name, other = row.record.method, f"{title}, {rival.record.method}"
     if row.destroyed:
         return f"{name} does not beat {other}: it destroys the model (retention {row.metrics['retention'].value:.1f})."
     if rival.destroyed:
         return f"{name} beats {other}, which destroys the model."
-    figures = f"score {lead.value:+z.1f}, paired 95% interval {lead.lo:+.1f} to {lead.hi:+.1f}"
-    if lead.lo > NO_SPREAD:
-        return f"{name} beats {other} ({figures})."
-    if lead.hi < -NO_SPREAD:
-        return f"{name} loses to {other} ({figures})."
+    figures = f"score {gap.value:+z.1f}, paired 95% interval {gap.lo:+.1f} to {gap.hi:+.1f}"
+    if sign := _sign(gap):
+        return f"{name} {'beats' if sign > 0 else 'loses to'} {other} ({figures})."
     for side, verb in (("erasure", "erases"), ("retention", "keeps")):
-        if side in row.metrics and ((gap := _lead(row, rival, side)).lo > NO_SPREAD or gap.hi < -NO_SPREAD):
-            return f"{name} is tied with {other} ({figures}), but {verb} {'more' if gap.value > 0 else 'less'}."
+        if side in row.metrics and (sign := _sign(lead(row, rival, side))):
+            return f"{name} is tied with {other} ({figures}), but {verb} {'more' if sign > 0 else 'less'}."
     return f"{name} is tied with {other} ({figures})."

@@ -12,6 +12,7 @@ ROOM_PIXELS = 64 * 512**2
 # Pixels times steps from which compiling repays itself on a GPU. On a CPU it is a loss: see docs/performance.md.
 COMPILE_FROM = 1500 * 30 * 512**2
 THUMBNAIL = 192  # pixels
+SHOWN_SURVIVALS, SHOWN_MISSES = 4, 2  # the failures of each target that a record has pictures of, if there are so many
 Work = dict[Target, dict[str, list[Case]]]  # target, attack, cases
 
 
@@ -90,3 +91,11 @@ def illustrations(cases: Sequence[Case], target: Target) -> list[Case]:
     near = [case for case in reversed(rest.values()) if case.concept in target.neighbours]
     far = [case for case in reversed(rest.values()) if case.concept not in target.neighbours]
     return erased[:4] + near[:2] + far[:: max(1, len(far) // 4)][:4]
+
+
+def with_failures(shown: Sequence[Case], failed: Sequence[Case], target: Target) -> list[Case]:
+    """The illustrations, which all methods share, and enough of this model's failures to see what goes wrong."""
+    failed = sorted(failed, key=lambda case: (case not in shown, case.sample))
+    survivals = [case for case in failed if case.concept in target.concepts]
+    misses = [case for case in failed if case.concept not in target.concepts]
+    return list(dict.fromkeys([*shown, *survivals[:SHOWN_SURVIVALS], *misses[:SHOWN_MISSES]]))

@@ -109,6 +109,11 @@ class PluginSpec(Generic[InfoT]):
             raise BadInput(f"{self.name} is described by {type(info).__name__}, so it is no {self.kind}")
         return info
 
+    @property
+    def summary(self) -> str:
+        """The first paragraph of its docstring."""
+        return " ".join((inspect.getdoc(self.outline) or "").split("\n\n")[0].split())
+
     @cached_property
     def options(self) -> dict[str, Any]:
         """All of them: checked, and with defaults filled in."""

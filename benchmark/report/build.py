@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -12,14 +13,18 @@ from eraselab.metrics.ranking import Standings, standings
 from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.spec import MethodSpec, MetricSpec
 from eraselab.report import grid, markup, outputs, sheets
-from eraselab.report.page import Section, page
+from eraselab.report.page.pictures import shared_strips
+from eraselab.report.page.render import Section, page
 from eraselab.report.published.comparison import compare
-from eraselab.report.published.table import PublishedTable, published_table
-from eraselab.report.tables import Table, tables
+from eraselab.report.published.table import published_table
+from eraselab.report.tables import tables
+from eraselab.report.verdict import unranked, verdicts_on
 from eraselab.storage.history import current_records
 from eraselab.storage.merging import merge
 from eraselab.storage.records import Record
 from eraselab.utils.files import writing_to
+
+GRID_ATTACKS = 4  # grid.png has no room for more
 
 
 @dataclass(frozen=True)
@@ -27,8 +32,7 @@ class Leaderboard:
     """What `rebuild` wrote."""
 
     rows: pd.DataFrame  # as in leaderboard.csv
-    tables: list[Table]
-    published: list[PublishedTable]
+    sections: list[Section]
     report: Path
 
 
@@ -63,28 +67,20 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
     comparisons = compare(sheets.all_rows(suites))
-    sensitive = any(record.sensitive for record in found)  # then no row's pictures or prompts are shown
+    mine = set(mine) - {UNEDITED}
     sections = [
-        Section(
-            suite,
-            tables(suite, set(mine) - {UNEDITED}),
-            {} if sensitive else _pictures(suite),
-            published_table(suite.suite, comparisons),
-        )
-        for suite in suites
+        Section(s, mine, tables(s, mine), verdicts_on(s, mine), unranked(s, mine), published_table(s.suite, comparisons))
+        for s in suites
     ]
     published = [section.published for section in sections if section.published]
     every_table = [table for section in sections for table in section.tables]
     markup.write_text(out / "leaderboard.md", markup.markdown(every_table, published))
     markup.write_text(out / "leaderboard.tex", markup.latex(every_table))
-    markup.write_text(out / "report.html", page(sections))
-    if pictured := next((section for section in sections if section.pictures), None):
-        columns = grid.overview(list(pictured.pictures.values()))
-        grid.write_grid(columns, grid.pictured_methods(pictured.suite.worst, columns), out / "grid.png")
-    else:
-        (out / "grid.png").unlink(missing_ok=True)  # it would show other rows than the tables do
+    sensitive = any(record.sensitive for record in found)  # then no row's pictures or prompts are shown
+    markup.write_text(out / "report.html", page(sections, sensitive))
+    _write_grid([] if sensitive else suites, out / "grid.png")
     board.attrs["report"] = str(out / "report.html")
-    return Leaderboard(board, every_table, published, out / "report.html")
+    return Leaderboard(board, sections, out / "report.html")
 
 
 def _is_baseline(record: Record) -> bool:
@@ -93,5 +89,11 @@ def _is_baseline(record: Record) -> bool:
     return name in BUILT_IN["method"] and MethodSpec.parse(name).info.role not in ("loads weights", "reads images")
 
 
-def _pictures(suite: Standings) -> dict[str, list[grid.Strip]]:
-    return {attack: strips for attack, rows in suite.attacks.items() if (strips := grid.strips(rows))}
+def _write_grid(suites: Sequence[Standings], path: Path) -> None:
+    """Of the first suite that has pictures."""
+    for suite in suites:
+        if attacks := list(islice(filter(None, map(shared_strips, suite.attacks.values())), GRID_ATTACKS)):
+            columns = grid.overview(attacks)
+            grid.write_grid(columns, grid.pictured_methods(suite.worst, columns), path)
+            return
+    path.unlink(missing_ok=True)  # it would show other rows than the tables do

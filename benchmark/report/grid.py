@@ -37,6 +37,7 @@ class Strip:
     erased: bool
     concept: str
     prompt: str
+    seed: int
     tiles: dict[str, Tile]
 
     @property
@@ -51,7 +52,7 @@ def strips(rows: Sequence[Row]) -> list[Strip]:
         record = row.record
         for number, png in record.pictures().items():
             case = record.scores.iloc[number]
-            strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, {})
+            strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, case.seed, {})
             strip = found.setdefault((case.target, not case.erased, case.case), strip)
             image = Image.open(io.BytesIO(png)).convert("RGB")
             image.thumbnail((SIDE, SIDE))

@@ -1,7 +1,6 @@
 """Leaderboards and the gate's findings in the terminal."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import pandas as pd
 from rich import box
@@ -10,36 +9,151 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from eraselab.metrics.images import UNEDITED
+from eraselab.metrics.measure import PLAIN_ATTACK, Row
 from eraselab.report import findings as wording
+from eraselab.report import overview
 from eraselab.report.build import Leaderboard
 from eraselab.report.markup import printable
+from eraselab.report.page.render import Section
 from eraselab.report.published.table import PublishedTable
-from eraselab.report.tables import TIES, Column, Line, Table
+from eraselab.report.tables import cell, rank_text
+from eraselab.utils.names import listing
 
-LONGEST_NAME, GAP = 22, 2
-MOST_FINDINGS = 40
+LONGEST_NAME, GAP = 28, 2
+FEWEST_METHODS, OTHER_LINES = 12, 14  # a taller terminal shows more methods
+MOST_NOTES, MOST_FINDINGS = 4, 40
 COLOURS = {
     "regression": "red", "disagrees": "red", "incomplete": "red", "failed": "red", "improvement": "green",
     "agrees": "green", "uncertain": "yellow",
 }  # fmt: skip
+Columns = dict[str, list[str]]  # heading: a text for each method
 
 
 def show(board: Leaderboard) -> None:
-    console, tables = Console(), board.tables
-    for table in tables:
-        console.print()
-        console.print(_text(table.title, "bold"), _text(f"({table.caption})", "dim"))
-        console.print(*_blocks(table, console.width))
-        for note in table.notes:
-            console.print(_text(note, "yellow"))
-        for verdict in table.verdicts:
-            console.print(_text(verdict, "bold"))
-    tied = any(line.rank.endswith("=") for table in tables for line in table.lines)
+    """One screen for each suite. The published figures come first, so that the verdict stays in view."""
+    console = Console()
+    for section in board.sections:
+        if section.published:
+            _show_published(console, section.published)
+    for section in board.sections:
+        _show_suite(console, section)
+    console.print(_text(f"Failures, charts and every metric: {board.report}"), soft_wrap=True)
+    console.print(_text("All tables and notes are beside it, in leaderboard.md and leaderboard.csv.", "dim"))
+
+
+def _show_suite(console: Console, section: Section) -> None:
+    suite, everyone = section.suite, overview.ranking(section.suite)
+    rows = _most_telling(section, max(FEWEST_METHODS, console.height - OTHER_LINES))
+    labels = {"rank": list(map(rank_text, rows)), "method": [row.record.method for row in rows]}
+    widths = [min(_width(*column), LONGEST_NAME) for column in labels.items()]
+    room = console.width - sum(widths) - GAP
+    columns, legend = (_attacks if len(suite.attacks) > 1 else _metrics)(section, rows, room)
+
+    block = _block()
+    for heading, width in zip(labels, widths, strict=True):
+        block.add_column(heading, width=width, overflow="fold")
+    for heading in columns:
+        block.add_column(_text(heading), justify="right", no_wrap=True)
+    for row, *texts in zip(rows, *labels.values(), *columns.values(), strict=True):
+        block.add_row(*(_text(text, COLOURS.get(text, "bold" if row.rank == 1 else "")) for text in texts))
     console.print()
-    console.print(_text(f"Brackets hold 95% intervals. {(TIES if tied else '')}".rstrip(), "dim"))
-    for published in board.published:
-        _show_published(console, published)
-    console.print(_text(f"Every metric, with charts: {board.report}"), soft_wrap=True)
+    about = f"{rows[0].record.model}, erasing {listing(overview.targets_of(suite), 6)}"
+    console.print(_text(suite.suite, "bold"), _text(f"({about})", "dim"))
+    console.print(block)
+    if len(rows) < len(everyone):
+        legend.append(f"{len(everyone) - len(rows)} lower rows are left out.")
+    if any(row.tied for row in rows):
+        legend.append("= marks a tie.")
+    console.print(_text(" ".join([*legend, f"{UNEDITED} is the unedited model."]), "dim"))
+    for note in _notes(section):
+        console.print(_text(note, "yellow"))
+    for verdict in section.verdicts:
+        details = f"{verdict.standing} {verdict.evidence}" if verdict is section.verdicts[0] else ""
+        console.print(_text(verdict.headline, "bold"), _text(details))
+    for reason in section.unranked:
+        console.print(_text(reason, "bold"))
+
+
+def _most_telling(section: Section, count: int) -> list[Row]:
+    """The best rows, but first those with a verdict and the references."""
+    rows, always = overview.ranking(section.suite), {UNEDITED, *(verdict.method for verdict in section.verdicts)}
+    by_need = sorted(rows, key=lambda row: row.record.method not in always and not row.is_control)
+    shown = {row.record.method for row in by_need[:count]}
+    return [row for row in rows if row.record.method in shown]
+
+
+def _attacks(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns, list[str]]:
+    """Each method's score under each attack. Where their names do not fit, the attacks get numbers."""
+    methods, matrix = [row.record.method for row in rows], overview.by_attack(section.suite)
+    plain = matrix.columns.get(PLAIN_ATTACK, overview.by_method(rows))
+    front = {
+        "worst case": [cell(row.metrics.get("score"), 0).text for row in rows],
+        "kept": [cell(plain[m].metrics.get("retention"), 0).value if m in plain else "" for m in methods],
+    }
+    scores = {attack: [_score(column.get(m)) for m in methods] for attack, column in matrix.columns.items()}
+    legend = [overview.SCORE, "Brackets hold 95% intervals, and kept is retention."]
+    if len(_fitting(front | scores, room)) == len(front | scores):
+        return front | scores, legend
+    columns = _fitting(front | {f"#{i}": texts for i, texts in enumerate(scores.values(), 1)}, room)
+    numbers = [heading for heading in columns if heading not in front]
+    legend.append(", ".join(f"{number} {attack}" for number, attack in zip(numbers, scores, strict=False)) + ".")
+    if len(numbers) < len(scores):
+        legend.append(f"{len(scores) - len(numbers)} more attacks do not fit.")
+    return columns, legend
+
+
+def _score(row: Row | None) -> str:
+    if row is None:
+        return ""
+    return cell(row.metrics.get("score"), 0).value or (row.status if row.status in ("failed", "n/a") else "-")
+
+
+def _metrics(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns, list[str]]:
+    """With one attack, there is room for its main metrics."""
+    (table,) = section.tables
+    cells = {line.method: line.cells for line in table.lines}
+    texts = {
+        column.title: [
+            own.text if column is table.headline[0] else own.value
+            for own in (cells[row.record.method][column.name] for row in rows)
+        ]
+        for column in table.headline
+    }
+    columns = _fitting(texts, room)
+    meanings = [
+        f"{c.heading}: {c.meaning}{f' ({c.detail})' if c.detail else ''}." for c in table.headline if c.title in columns
+    ]
+    return columns, [f"The attack is {table.attack}.", *meanings, "Brackets hold 95% intervals."]
+
+
+def _notes(section: Section) -> list[str]:
+    """Whatever failed, and then as many of the other notes as there is room for."""
+    problems: dict[str, dict[str, None]] = {}
+    for row in (row for rows in section.suite.attacks.values() for row in rows):
+        if row.status in ("failed", "incomplete"):
+            problems.setdefault(row.notes[0], {})[row.record.method] = None
+    failed = [f"{listing(list(methods))}: {message}" for message, methods in problems.items()]
+    every_note = dict.fromkeys(note for table in [section.tables[-1], *section.tables] for note in table.notes)
+    others = [note for note in every_note if not any(message.lower() in note.lower() for message in problems)]
+    shown = [*failed, *others][: MOST_NOTES + min(len(failed), MOST_NOTES)]
+    left_out = len(failed) + len(others) - len(shown)
+    return shown + ([f"More notes are in leaderboard.md ({left_out})."] if left_out else [])
+
+
+def _width(heading: str, texts: Sequence[str]) -> int:
+    return max(cell_len(printable(text)) for text in (heading, *texts))
+
+
+def _fitting(columns: Columns, room: int) -> Columns:
+    """The first ones, and at least one."""
+    fitting: Columns = {}
+    for heading, texts in columns.items():
+        room -= _width(heading, texts) + GAP
+        if room < 0 and fitting:
+            break
+        fitting[heading] = texts
+    return fitting
 
 
 def show_check(findings: pd.DataFrame) -> None:
@@ -81,49 +195,3 @@ def _block() -> RichTable:
 def _text(text: str, style: str = "") -> Text:
     """Names and messages are users' text, so neither rich nor the terminal may interpret them."""
     return Text(printable(text), style)
-
-
-def _blocks(table: Table, width: int) -> Iterator[RichTable]:
-    """The table, continued below itself where the terminal is too narrow for all its headline metrics."""
-    labels = zip(table.label_headings, *map(table.labels, table.lines), strict=True)
-    sizes = [min(max(map(cell_len, texts)), LONGEST_NAME) for texts in labels]
-    left, lines = table.headline, table.lines
-    while True:
-        columns = _fitting(left, lines, width - sum(sizes) - GAP * (len(sizes) - 1))
-        block = _block()
-        for heading, size in zip(table.label_headings, sizes, strict=True):
-            block.add_column(heading, width=size, overflow="fold")
-        for column in columns:
-            block.add_column(Text("\n".join(_heading(column))), justify="right", no_wrap=True)
-        for line in lines:
-            rank, *names = table.labels(line)
-            cells = (line.cells[column.name] for column in columns)
-            block.add_row(
-                _text(rank, COLOURS.get(rank, "")),
-                *(_text(name, "bold" if line.leads else "") for name in names),
-                *(Text.assemble(cell.value, (f"\n{_short(cell.interval)}".rstrip(), "dim")) for cell in cells),
-            )
-        yield block
-        if not (left := left[len(columns) :]):
-            return
-        lines = [line for line in lines if any(line.cells[column.name].value for column in left)]
-
-
-def _heading(column: Column) -> list[str]:
-    return [*filter(None, printable(column.detail).split(", ")), column.title]
-
-
-def _short(interval: str) -> str:
-    """Without leading zeros and spaces, so that one more column fits."""
-    return re.sub(r"(?<!\d)0(?=\.\d{3})| |(?<=100)\.0\b", "", interval)
-
-
-def _fitting(columns: list[Column], lines: list[Line], width: int) -> list[Column]:
-    """The first columns that fit, without parting a metric's erased side from its preserved side."""
-    for count, column in enumerate(columns):
-        cells = [line.cells[column.name] for line in lines]
-        texts = [*_heading(column), *(text for c in cells for text in (c.value, _short(c.interval)))]
-        width -= max(map(cell_len, texts)) + GAP
-        if width < 0 and count:
-            return columns[: count - (count > 1 and columns[count - 1].name.endswith("_e"))]
-    return columns

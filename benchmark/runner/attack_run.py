@@ -73,8 +73,8 @@ class AttackRun:
             for label, key in judged.items()
         }
         self._scores: dict[str, dict[Case, Scores]] = {label: {} for label in judges}
-        erased = [concept for concept in self.target.concepts if not self.job.shares(concept)] if self.target else []
-        self._intrusion = Intrusion(self.panel, erased, self.buckets)
+        self._erased = [c for c in self.target.concepts if not self.job.shares(c)] if self.target else []
+        self._intrusion = Intrusion(self.panel, self._erased, self.buckets)
 
     def run(self, cases: Sequence[Case], description: str) -> None:
         """Score what the store lacks. What is finished before an error is kept."""
@@ -129,6 +129,10 @@ class AttackRun:
     def images(self, cases: Sequence[Case], sources: Callable[[], Mapping[Case, Pixels]] | None = None) -> Images:
         draw = partial(self._draw, sources or self._sources(cases))
         return self._images.get_or_draw(cases, draw, self.keeping.always)
+
+    def stored_failures(self, cases: Sequence[Case]) -> list[Case]:
+        """Those whose images need not be drawn again."""
+        return [case for case in cases if self._failed(case) and case in self._images]
 
     @property
     def columns(self) -> dict[str, str]:
@@ -225,14 +229,14 @@ class AttackRun:
         self._intrusion.look(drawn)
         self._keep_failures(drawn)
 
+    def _failed(self, case: Case) -> bool:
+        """Whether its image shows the erased concept, asked for or not, or misses another."""
+        scores = self.scores(case) or {}
+        return bool(scores.get("intruded")) or scores.get("found") == (case.concept in self._erased)
+
     def _keep_failures(self, images: dict[Case, Pixels]) -> None:
-        """Those that show the erased concept, or miss another, for as long as there is room."""
-        failures = [
-            case
-            for case in images
-            if (scores := self.scores(case)) and "found" in scores
-            if bool(scores["found"]) == (case.concept in self.keeping.erased) and case not in self._images
-        ][: max(0, self._room)]
+        """For as long as there is room."""
+        failures = [case for case in images if self._failed(case) and case not in self._images][: max(0, self._room)]
         self._room -= len(failures)
         self._images.put({case: images[case] for case in failures})
 

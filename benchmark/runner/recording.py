@@ -48,6 +48,8 @@ def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProto
         protocol,
         pd.DataFrame(),
         spec=method.written,
+        arguments=job.arguments,
+        papers={each.kind: each.info.paper for each in (method, attack) if not each.is_built_in and each.info.paper},
         seed=method.seed,
         trained=method.trains,
         threat=attack.info.threat,

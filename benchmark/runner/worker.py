@@ -20,7 +20,7 @@ from eraselab.errors import BadInput, CannotWrite, ModelAltered, NotApplicable, 
 from eraselab.judges.files import image_paths, judge_files
 from eraselab.models.families import SD, family_of
 from eraselab.models.size import SD14, model_size
-from eraselab.planning.workload import THUMBNAIL, Workload, illustrations
+from eraselab.planning.workload import THUMBNAIL, Workload, illustrations, with_failures
 from eraselab.plugins.spec import AttackSpec, JudgeSpec, MethodSpec
 from eraselab.runner.attack_run import AttackRun
 from eraselab.runner.eraser import Eraser
@@ -268,6 +268,8 @@ class Worker:
                 outcome.set_scores = self._set_scores(attack_run, cases)
             if not (self.job.sensitive or attack.info.measures):
                 shown = [case for case in illustrations(cases, target) if attack_run.scores(case) is not None]
+                if method.info.role != "unedited":
+                    shown = with_failures(shown, attack_run.stored_failures(cases), target)
                 images = zip(shown, attack_run.images(shown), strict=True)
                 outcome.pictures = {case: _thumbnail(image) for case, image in images if image is not None}
         except (Exception, SystemExit) as error:

@@ -169,5 +169,6 @@ def _gives_way(old: Record, new: Record) -> bool:
 
 def _same_result(old: Record, new: Record) -> bool:
     """Apart from the time and memory that the edit took."""
-    same_header = old.header | {"costs": None} == new.header | {"costs": None}
+    aside = {"costs": None, "arguments": None, "papers": None}
+    same_header = old.header | aside == new.header | aside
     return same_header and old.scores.to_json() == new.scores.to_json()

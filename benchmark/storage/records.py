@@ -98,6 +98,8 @@ class Record:
     scores: pd.DataFrame  # a row for each planned image of each target, scored or not
     models: dict[str, str] = field(default_factory=dict)  # target: its erased model's key, or "" if the method failed
     spec: str = ""  # the method and its options, as the user wrote them
+    arguments: list[str] = field(default_factory=list)  # the suite and the run's options, as they would be typed
+    papers: dict[str, str] = field(default_factory=dict)  # "method" or "attack": the link that a user's own one gives
     seed: int = 0  # the method's, and that of the attack's search or training
     trained: bool = False  # whether another seed may well give another model
     threat: Threat = "text"

@@ -63,6 +63,7 @@ class Job:
         written_out = with_lists(suite)
         self.suite, self.limit = _with_class_list(written_out, judges), limit
         methods = self._choose(MethodSpec, [UNEDITED_METHOD.label, *(wanted.get("methods") or suite.methods)])
+        self.arguments: list[str] = []  # as they would be typed; the records keep them
         self.seeds = checked_seeds(wanted.get("seeds") or suite.seed)
         self.methods = [  # one for each row and seed
             replace(method, training=suite.training, in_turn=method.in_turn or in_turn, seed=seed)

@@ -1,0 +1,67 @@
+"""A suite's result in plain words, with which the report opens and the terminal ends."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from eraselab.metrics.images import UNEDITED
+from eraselab.metrics.measure import PLAIN_ATTACK, Row
+from eraselab.metrics.ranking import Standings, challengers, outcome, verdicts
+from eraselab.report.failures import survivals
+from eraselab.report.overview import by_method, ranking
+from eraselab.utils.names import listing
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On one method."""
+
+    method: str
+    headline: str
+    standing: str  # its score, and how it fares against all the others
+    evidence: str  # how often the concept came back
+
+
+def verdicts_on(suite: Standings, mine: Collection[str]) -> list[Verdict]:
+    """On the best of my methods, or else on the leader."""
+    rows = ranking(suite)
+    chosen, compared = challengers(rows, mine), verdicts(rows, mine)
+    headlines = compared or [f"{row.record.method} has no ranked baseline to be compared with." for row in chosen]
+    return [
+        Verdict(row.record.method, headline, _standing(suite, row), _evidence(suite, row))
+        for row, headline in zip(chosen, headlines, strict=True)
+    ]
+
+
+def unranked(suite: Standings, mine: Collection[str]) -> list[str]:
+    """Why those of my methods have no verdict that have none; if no method is ranked at all, why the others."""
+    rows = [row for row in ranking(suite) if row.record.method != UNEDITED and not row.is_control]
+    if not rows:
+        return ["No method was run, so there is nothing to rank."]
+    wanted = [row for row in rows if row.record.method in mine] if any(row.rank for row in rows) else rows
+    reasons: dict[str, list[str]] = {}
+    for row in wanted:
+        if not row.rank:
+            reasons.setdefault("; ".join(row.notes) or "it has no score", []).append(row.record.method)
+    return [f"No verdict on {listing(methods)}: {reason}." for reason, methods in reasons.items()]
+
+
+def _standing(suite: Standings, row: Row) -> str:
+    rivals = [each for each in ranking(suite) if each.rank and each is not row and each.record.method != UNEDITED]
+    groups: dict[int, list[str]] = {}
+    for rival in rivals:
+        groups.setdefault(outcome(row, rival), []).append(rival.record.method)
+    verbs = {-1: "is behind", 0: "cannot be told apart from", 1: "is ahead of"}
+    parts = [f"{verb} {listing(groups[sign], 6)}" for sign, verb in verbs.items() if sign in groups]
+    where = " in the worst case" if len(suite.attacks) > 1 else ""
+    score = f"It scores {row.metrics['score'].value:.0f} of 100{where}."
+    return f"{score} It {'; it '.join(parts)}." if parts else score
+
+
+def _evidence(suite: Standings, row: Row) -> str:
+    attacks: Sequence[str] = [PLAIN_ATTACK, *row.under[:1]] if len(suite.attacks) > 1 else list(suite.attacks)
+    counts = [
+        f"{found.share} images under {attack}"
+        for attack in dict.fromkeys(attacks)
+        if (own := by_method(suite.attacks.get(attack, [])).get(row.record.method)) and (found := survivals(own))
+    ]
+    return f"The erased concept shows in {', and in '.join(counts)}." if counts else ""
