@@ -1,5 +1,7 @@
 """The command line: it parses, calls the Python API and prints."""
 
+import atexit
+import gc
 import inspect
 import io
 import logging
@@ -19,6 +21,7 @@ from eraselab.binder.cli import app as binder
 from eraselab.errors import BadInput, one_line
 from eraselab.plugins.isolation import server
 from eraselab.sandbox.cli import app as sandbox
+from eraselab.timing.parts import PARTS
 from eraselab.utils.downloads import Unavailable
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -47,13 +50,17 @@ SHARED: dict[str, tuple[Any, Any]] = {
     "columns": (list[str], Option("--column", help="Which column holds what, as in prompt=text. Repeatable.")),
     "about": (str, Option(help="The concept that every prompt in the file is about.")),
     "limit": (int, Option(help="Score a balanced, fixed subsample of this many images a model and attack.")),
+    "within": (
+        float,
+        Option(metavar="POINTS", help="Grow a sample until each accuracy is this close to the whole suite's."),
+    ),
     "out": (Path, Option(help="Default: runs/SUITE. Running again resumes.")),
-    "against": (list[Path], Option(help="Rank beside the stored scores in this folder.")),
+    "against": (list[Path], Option(help="Rank beside the stored scores in this folder, or a built-in suite's.")),
     "device": (str, Option(help="cpu, cuda, cuda:1, mps. Default: a GPU if there is one.")),
     "dtype": (str, Option(help="float32, float16 or bfloat16. Default: float16 on a GPU, else float32.")),
     "batch_size": (int, Option(help="Default: chosen from free memory.")),
     "compile": (bool, Option(help="Default: compile the UNet when the job is large enough to repay it.")),
-    "workers": (int, Option(help="Spread the work over this many Ray workers.")),
+    "workers": (int, Option(help="Processes to share the work. Default: on a CPU, as many as pay.")),
     "ray_address": (str, Option(help="Join this Ray cluster instead of starting one.")),
     "keep_images": (bool, Option("--keep-images", help="Store every image, however many there are.")),
 }
@@ -179,7 +186,7 @@ def neighbours(suite: Suite = "sandbox", **options: Any) -> None:
 
 @command("metrics")
 def leaderboard(
-    folders: Annotated[list[Path], Argument(help="Run folders to merge.")],
+    folders: Annotated[list[Path], Argument(help="Run folders, or built-in suites' names, to merge.")],
     out: Annotated[Path | None, Option(help="Default: the first folder.")] = None,
     **options: Any,
 ) -> None:
@@ -190,7 +197,7 @@ def leaderboard(
 @command("metrics")
 def check(
     folder: Annotated[Path, Argument(help="The new run.")],
-    against: Annotated[Path, Option(help="The baseline run, or `published` for the papers' figures.")],
+    against: Annotated[Path, Option(help="The baseline run, a built-in suite, or `published` for the papers.")],
     out: Annotated[Path | None, Option(help="Where check.md and check.xml go. Default: the new run's folder.")] = None,
     tolerance: Annotated[list[str] | None, Option(help="How far a metric may move, as in acc_p=2.")] = None,
     alpha: Annotated[float, Option(help="The chance of a false alarm, over all comparisons together.")] = 0.05,
@@ -211,13 +218,14 @@ def check(
 
 @command("methods", "judges", "device", "dtype", *SPEED)
 def speed(
-    parts: Annotated[list[str] | None, Argument(help="generation, attacks, judges, scripts, methods or suite.")] = None,
+    parts: Annotated[list[str] | None, Argument(help=f"Some of {', '.join(PARTS)}. Default: all.")] = None,
     sd14: Annotated[bool, Option("--sd14", help="Use Stable Diffusion 1.4's networks, with random weights.")] = False,
-    images: Annotated[int, Option(help="The size of the generation job, which decides whether to compile.")] = 256,
+    images: Annotated[int, Option(help="The size of the generation job, which decides whether to compile.")] = 128,
+    full: Annotated[bool, Option("--full", help="Run whole suites, trainings and searches.")] = False,
     **options: Any,
 ) -> None:
     """Time each feature beside stock diffusers, as CSV."""
-    _print_csv(eraselab.speed(parts, sd14=sd14, images=images, **options))
+    _print_csv(eraselab.speed(parts, sd14=sd14, images=images, full=full, **options))
 
 
 @app.command("list")
@@ -251,6 +259,7 @@ def _print_csv(table: Any) -> None:
 def main() -> None:
     """Exit code 1 means a regression, so no other error may end with it, as an uncaught one would."""
     reuse_freed_memory()
+    atexit.register(gc.freeze)  # else Python's last searches for garbage take a second
     server.caller_is_ours = "torch" not in sys.modules
     if sys.__stdout__ and sys.stdout is sys.__stdout__:  # "replace" is for a terminal that lacks arrows
         sys.stdout = _Output(sys.__stdout__.buffer, sys.__stdout__.encoding, errors="replace")

@@ -43,10 +43,10 @@ def exactly(value: float) -> Estimate:
     return Estimate(value, value, value)
 
 
-def target_weights(target: Codes) -> Floats:
+def target_weights(target: Codes, stands_for: Floats | None = None) -> Floats:
     """Weights of images that give the mean over targets of each target's own mean."""
-    images = np.bincount(target)
-    return np.asarray(1 / (images[target] * np.count_nonzero(images)))
+    images = np.bincount(target, stands_for)
+    return np.asarray((1 if stands_for is None else stands_for) / (images[target] * np.count_nonzero(images)))
 
 
 def jeffreys(rate: float, images: float, tail: float = TAIL) -> tuple[float, float]:

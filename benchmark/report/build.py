@@ -22,6 +22,7 @@ from eraselab.report.verdict import unranked, verdicts_on
 from eraselab.storage.history import current_records
 from eraselab.storage.merging import merge
 from eraselab.storage.records import Record
+from eraselab.storage.subsets import on_subsets
 from eraselab.utils.files import writing_to
 
 GRID_ATTACKS = 4  # grid.png has no room for more
@@ -52,7 +53,7 @@ def rebuild(
 
 
 def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Container[Path | None]) -> Leaderboard:
-    records = list(merge(found, own).values())
+    records = list(merge(on_subsets(found), own).values())
     if mine is None:
         mine = {record.method for record in records if not _is_baseline(record)}
     suites = standings(records)
@@ -69,7 +70,9 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
     comparisons = compare(sheets.all_rows(suites))
     mine = set(mine) - {UNEDITED}
     sections = [
-        Section(s, mine, tables(s, mine), verdicts_on(s, mine), unranked(s, mine), published_table(s.suite, comparisons))
+        Section(
+            s, mine, tables(s, mine), verdicts_on(s, mine), unranked(s, mine), published_table(s.suite, comparisons)
+        )
         for s in suites
     ]
     published = [section.published for section in sections if section.published]

@@ -4,6 +4,7 @@ import io
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
 
@@ -51,7 +52,9 @@ def strips(rows: Sequence[Row]) -> list[Strip]:
     for row in rows:
         record = row.record
         for number, png in record.pictures().items():
-            case = record.scores.iloc[number]
+            if number not in record.scores.index:  # the record was cut to a subset
+                continue
+            case = record.scores.loc[number]
             strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, case.seed, {})
             strip = found.setdefault((case.target, not case.erased, case.case), strip)
             image = Image.open(io.BytesIO(png)).convert("RGB")
@@ -89,9 +92,8 @@ def overview(attacks: Sequence[Sequence[Strip]]) -> list[Strip]:
 
 
 def write_grid(columns: Sequence[Strip], methods: Sequence[str], path: Path) -> None:
-    from matplotlib import get_data_path  # slow to import, and wanted only for its font
-
-    fonts = Path(get_data_path(), "fonts", "ttf")
+    # Without importing matplotlib, which is slow, and wanted only for its fonts.
+    fonts = Path(str(distribution("matplotlib").locate_file("matplotlib/mpl-data/fonts/ttf")))
     bold, small = (
         ImageFont.truetype(fonts / "DejaVuSans-Bold.ttf", 18),
         ImageFont.truetype(fonts / "DejaVuSans.ttf", 14),

@@ -3,7 +3,7 @@
 import json
 import logging
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -73,7 +73,7 @@ class Outcome:
 
 
 class Worker:
-    """One process's model, judges and cache. A serial run has one, and a run on Ray has one for each actor."""
+    """One process's model, judges and cache. A serial run has one, and any other has one in each process."""
 
     def __init__(self, setup: Setup) -> None:
         self.job, suite = setup.job, setup.job.suite
@@ -136,6 +136,7 @@ class Worker:
             sampler={**engine.sampler.model_dump(), "size": engine.size, "scheduler": engine.scheduler_config()},
             judges=self.panel.identities,
             references=self.panel.needs_reference,
+            compares_sets=any(hasattr(judge, "compare") for judge in self.panel.judges.values()),
             scoring=self.panel.scoring,
             sources=self.sources.key,
             real_images=self._real_images,
@@ -184,20 +185,30 @@ class Worker:
             engine.batch_size = batch_size  # there is room again, if memory ran out beside the model in training
             release_memory(self.device)
 
-    def evaluate(self, method: MethodSpec, target: Target) -> dict[str, Outcome]:
-        """Erase, then score the model under each attack. Only a full disk raises: other errors become a status."""
+    def evaluate(
+        self,
+        method: MethodSpec,
+        target: Target,
+        attacks: Sequence[AttackSpec] = (),
+        erase: Callable[[], ErasedModel] | None = None,
+    ) -> dict[str, Outcome]:
+        """Erase, then score the model under each attack. Only a full disk raises: other errors become a status.
+
+        A round of `--within` names the attacks that have grown, and has its own way to get the model.
+        """
         self.store.refresh()
         work = self.workload.cases[target]
         try:
-            model = self.erase(method, target)
+            model = erase() if erase else self.erase(method, target)
         except (Exception, SystemExit) as error:
             problem, where = _problem(error, self.job.sensitive)
             return {label: Outcome([None] * len(cases), problem, where) for label, cases in work.items()}
         with model:
-            return {attack.label: self._try(method, model, attack, target) for attack in self.job.attacks}
+            return {attack.label: self._try(method, model, attack, target) for attack in attacks or self.job.attacks}
 
     def store_erased(self, method: MethodSpec, target: Target) -> None:
         """Erase ahead of `evaluate`, which finds it in the store, or meets its error again and reports it."""
+        self.store.refresh()
         with _left_to_evaluate():
             self.erase(method, target)
 
@@ -207,7 +218,8 @@ class Worker:
         with _left_to_evaluate():
             model = self.erase(method, target) if target else UNEDITED
             for attack in self.job.attacks:
-                if attack.changes_weights:  # each part would have to train for itself
+                # Each part would have to train for itself, and a user's attack works afresh in each process.
+                if attack.changes_weights or not attack.is_built_in:
                     continue
                 cases = self.workload.cases_of(attack, target)
                 share = cases[len(cases) * part // parts : len(cases) * (part + 1) // parts]
@@ -264,7 +276,7 @@ class Worker:
             if not self.workload.applies(attack, target):
                 raise NotApplicable(f"the suite lists no synonym of {target.name}")
             attack_run.run(cases, f"{method.label}, {target.name}, {attack.label}")
-            if all(attack_run.scores(case) is not None for case in cases):
+            if all(attack_run.scores(case) is not None for case in cases) and not self.workload.is_sampled(attack):
                 outcome.set_scores = self._set_scores(attack_run, cases)
             if not (self.job.sensitive or attack.info.measures):
                 shown = [case for case in illustrations(cases, target) if attack_run.scores(case) is not None]

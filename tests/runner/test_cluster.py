@@ -43,13 +43,14 @@ def test_two_workers_score_as_one_and_a_killed_workers_task_is_redone(small, tmp
     (tmp_path / "dies.py").write_text(DIES_ONCE)
     commands, addresses, result = [], [], RayWorkers._result
 
-    def look_around(self, reference):
+    def look_around(self, future):
         for process in psutil.Process().children(recursive=True) if not commands else ():
             commands.append(" ".join(process.cmdline()))
             addresses.extend(end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end)
-        return result(self, reference)
+        return result(self, future)
 
     monkeypatch.setattr(RayWorkers, "_result", look_around)
+    monkeypatch.setattr("eraselab.runner.staffing.local_workers", partial(ray_workers, address=None))
     options = {"methods": ["uce", f"{tmp_path}/dies.py:erase"], "attacks": ["prompt", "inpaint"], "device": "cpu"}
     options["judges"] = ["sandbox", f"{tmp_path}/dies.py:Judge"]
     two = eraselab.run(small, out=tmp_path / "two", workers=2, **options)
