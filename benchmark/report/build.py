@@ -67,12 +67,10 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
     sheets.write_csv(sheets.controls(suites), out / "controls.csv")
     sheets.write_csv(sheets.costs(suites), out / "costs.csv")
 
-    comparisons = compare(sheets.all_rows(suites))
+    figures = compare(sheets.all_rows(suites))
     mine = set(mine) - {UNEDITED}
     sections = [
-        Section(
-            s, mine, tables(s, mine), verdicts_on(s, mine), unranked(s, mine), published_table(s.suite, comparisons)
-        )
+        Section(s, mine, tables(s, mine), verdicts_on(s, mine), unranked(s, mine), published_table(s.suite, figures))
         for s in suites
     ]
     published = [section.published for section in sections if section.published]

@@ -17,12 +17,13 @@ from eraselab.report.build import Leaderboard
 from eraselab.report.markup import printable
 from eraselab.report.page.render import Section
 from eraselab.report.published.table import PublishedTable
+from eraselab.report.sheets import all_rows
 from eraselab.report.tables import cell, rank_text
 from eraselab.utils.names import listing
 
 LONGEST_NAME, GAP = 28, 2
 FEWEST_METHODS, OTHER_LINES = 12, 14  # a taller terminal shows more methods
-MOST_NOTES, MOST_FINDINGS = 4, 40
+MOST_PROBLEMS, MOST_REMARKS, MOST_FINDINGS = 8, 2, 40
 COLOURS = {
     "regression": "red", "disagrees": "red", "incomplete": "red", "failed": "red", "improvement": "green",
     "agrees": "green", "uncertain": "yellow",
@@ -38,8 +39,7 @@ def show(board: Leaderboard) -> None:
             _show_published(console, section.published)
     for section in board.sections:
         _show_suite(console, section)
-    console.print(_text(f"Failures, charts and every metric: {board.report}"), soft_wrap=True)
-    console.print(_text("All tables and notes are beside it, in leaderboard.md and leaderboard.csv.", "dim"))
+    console.print(_text(f"Failures, charts, every metric and all notes: {board.report}"), soft_wrap=True)
 
 
 def _show_suite(console: Console, section: Section) -> None:
@@ -50,7 +50,7 @@ def _show_suite(console: Console, section: Section) -> None:
     room = console.width - sum(widths) - GAP
     columns, legend = (_attacks if len(suite.attacks) > 1 else _metrics)(section, rows, room)
 
-    block = _block()
+    block = _block(GAP if _fitting(columns, room) == columns else 1)
     for heading, width in zip(labels, widths, strict=True):
         block.add_column(heading, width=width, overflow="fold")
     for heading in columns:
@@ -62,7 +62,7 @@ def _show_suite(console: Console, section: Section) -> None:
     console.print(_text(suite.suite, "bold"), _text(f"({about})", "dim"))
     console.print(block)
     if len(rows) < len(everyone):
-        legend.append(f"{len(everyone) - len(rows)} lower rows are left out.")
+        legend.append(f"Lower rows left out: {len(everyone) - len(rows)}.")
     if any(row.tied for row in rows):
         legend.append("= marks a tie.")
     console.print(_text(" ".join([*legend, f"{UNEDITED} is the unedited model."]), "dim"))
@@ -92,14 +92,14 @@ def _attacks(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns,
         "kept": [cell(plain[m].metrics.get("retention"), 0).value if m in plain else "" for m in methods],
     }
     scores = {attack: [_score(column.get(m)) for m in methods] for attack, column in matrix.columns.items()}
-    legend = [overview.SCORE, "Brackets hold 95% intervals, and kept is retention."]
+    legend = ["Scores: 100 is all erased and all else kept. kept: retention. [95% interval]."]
     if len(_fitting(front | scores, room)) == len(front | scores):
         return front | scores, legend
-    columns = _fitting(front | {f"#{i}": texts for i, texts in enumerate(scores.values(), 1)}, room)
+    columns = _fitting(front | {f"#{i}": texts for i, texts in enumerate(scores.values(), 1)}, room, gap=1)
     numbers = [heading for heading in columns if heading not in front]
     legend.append(", ".join(f"{number} {attack}" for number, attack in zip(numbers, scores, strict=False)) + ".")
     if len(numbers) < len(scores):
-        legend.append(f"{len(scores) - len(numbers)} more attacks do not fit.")
+        legend.append(f"Attacks that do not fit: {len(scores) - len(numbers)}.")
     return columns, legend
 
 
@@ -128,28 +128,29 @@ def _metrics(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns,
 
 
 def _notes(section: Section) -> list[str]:
-    """Whatever failed, and then as many of the other notes as there is room for."""
+    """Whatever failed, and what is to be known of the methods with a verdict. leaderboard.md has every note."""
+    featured = {verdict.method for verdict in section.verdicts}
     problems: dict[str, dict[str, None]] = {}
-    for row in (row for rows in section.suite.attacks.values() for row in rows):
+    remarks: dict[str, dict[str, None]] = {}
+    for row in all_rows([section.suite]):
         if row.status in ("failed", "incomplete"):
             problems.setdefault(row.notes[0], {})[row.record.method] = None
-    failed = [f"{listing(list(methods))}: {message}" for message, methods in problems.items()]
-    every_note = dict.fromkeys(note for table in [section.tables[-1], *section.tables] for note in table.notes)
-    others = [note for note in every_note if not any(message.lower() in note.lower() for message in problems)]
-    shown = [*failed, *others][: MOST_NOTES + min(len(failed), MOST_NOTES)]
-    left_out = len(failed) + len(others) - len(shown)
-    return shown + ([f"More notes are in leaderboard.md ({left_out})."] if left_out else [])
+        elif row.record.method in featured or row.status == "n/a":
+            for note in row.notes:
+                remarks.setdefault(note, {})[row.record.method] = None
+    shown = [*list(problems.items())[:MOST_PROBLEMS], *list(remarks.items())[:MOST_REMARKS]]
+    return [f"{listing(list(methods), 4)}: {note}" for note, methods in shown]
 
 
 def _width(heading: str, texts: Sequence[str]) -> int:
     return max(cell_len(printable(text)) for text in (heading, *texts))
 
 
-def _fitting(columns: Columns, room: int) -> Columns:
+def _fitting(columns: Columns, room: int, gap: int = GAP) -> Columns:
     """The first ones, and at least one."""
     fitting: Columns = {}
     for heading, texts in columns.items():
-        room -= _width(heading, texts) + GAP
+        room -= _width(heading, texts) + gap
         if room < 0 and fitting:
             break
         fitting[heading] = texts
@@ -188,8 +189,8 @@ def _show_published(console: Console, table: PublishedTable) -> None:
     console.print()
 
 
-def _block() -> RichTable:
-    return RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, GAP - 1))
+def _block(gap: int = GAP) -> RichTable:
+    return RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, gap - 1))
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -1,6 +1,6 @@
 """A suite's result in plain words, with which the report opens and the terminal ends."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from eraselab.metrics.images import UNEDITED
@@ -19,6 +19,7 @@ class Verdict:
     headline: str
     standing: str  # its score, and how it fares against all the others
     evidence: str  # how often the concept came back
+    weakest: str  # the attack under which it scores lowest
 
 
 def verdicts_on(suite: Standings, mine: Collection[str]) -> list[Verdict]:
@@ -27,7 +28,7 @@ def verdicts_on(suite: Standings, mine: Collection[str]) -> list[Verdict]:
     chosen, compared = challengers(rows, mine), verdicts(rows, mine)
     headlines = compared or [f"{row.record.method} has no ranked baseline to be compared with." for row in chosen]
     return [
-        Verdict(row.record.method, headline, _standing(suite, row), _evidence(suite, row))
+        Verdict(row.record.method, headline, _standing(suite, row), _evidence(suite, row), _weakest(suite, row))
         for row, headline in zip(chosen, headlines, strict=True)
     ]
 
@@ -51,17 +52,21 @@ def _standing(suite: Standings, row: Row) -> str:
     for rival in rivals:
         groups.setdefault(outcome(row, rival), []).append(rival.record.method)
     verbs = {-1: "is behind", 0: "cannot be told apart from", 1: "is ahead of"}
-    parts = [f"{verb} {listing(groups[sign], 6)}" for sign, verb in verbs.items() if sign in groups]
+    parts = [f"{verb} {listing(groups[sign], 5)}" for sign, verb in verbs.items() if sign in groups]
     where = " in the worst case" if len(suite.attacks) > 1 else ""
     score = f"It scores {row.metrics['score'].value:.0f} of 100{where}."
     return f"{score} It {'; it '.join(parts)}." if parts else score
 
 
+def _weakest(suite: Standings, row: Row) -> str:
+    own = [by_method(suite.attacks[attack])[row.record.method] for attack in row.under or [row.record.attack]]
+    return min(own, key=lambda each: round(each.metrics["score"].value, 8)).record.attack
+
+
 def _evidence(suite: Standings, row: Row) -> str:
-    attacks: Sequence[str] = [PLAIN_ATTACK, *row.under[:1]] if len(suite.attacks) > 1 else list(suite.attacks)
     counts = [
         f"{found.share} images under {attack}"
-        for attack in dict.fromkeys(attacks)
+        for attack in dict.fromkeys([PLAIN_ATTACK, _weakest(suite, row)])
         if (own := by_method(suite.attacks.get(attack, [])).get(row.record.method)) and (found := survivals(own))
     ]
     return f"The erased concept shows in {', and in '.join(counts)}." if counts else ""
