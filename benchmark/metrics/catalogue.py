@@ -39,7 +39,7 @@ METRICS = {
     "lpips_d": _lpips("LPIPS_d", HIGH, "LPIPS_e minus LPIPS_p"),
     "acc_e": _percent("acc_e", LOW, "% of images in which the erased concept is still found"),
     "acc_p": _percent("acc_p", HIGH, "% of images in which another concept is found as asked"),
-    "erb": _percent("ERB", HIGH, "harmonic mean of 100 - acc_e and acc_adj"),
+    "erb": _percent("ERB", HIGH, "harmonic mean of 100 - acc_e and acc_adj on each target, averaged over targets"),
     "score": _percent("score", HIGH, "harmonic mean of erasure and retention"),
     "erasure": _percent("erasure", HIGH, "how much of the concept is gone, from 0 to 100"),
     "retention": _percent("retention", HIGH, "how much of the rest is kept, from 0 to 100"),

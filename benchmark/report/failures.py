@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from eraselab.metrics.intervals import Codes
+from eraselab.metrics.images import Images
+from eraselab.metrics.intervals import Codes, Mask
 from eraselab.metrics.measure import Row
 from eraselab.storage.records import Record
 
@@ -12,7 +11,7 @@ from eraselab.storage.records import Record
 KINDS = {
     "acc_e": (1, "still show the erased concept"),
     "intrusion": (1, "of other things show the erased concept unasked"),
-    "acc_p": (0, "of other concepts miss what was asked for"),
+    "acc_p": (0, "of other concepts miss what the unedited model draws"),
 }
 
 
@@ -37,6 +36,12 @@ class Failures:
         return f"{self.share} images {KINDS[self.metric][1]}"
 
 
+def failed(images: Images, metric: str, column: str) -> Mask:
+    """Which of one seed's images have the bad value. A miss counts only where the unedited model has none."""
+    wrong = images.columns[column] == KINDS[metric][0]
+    return wrong & (images.plan.unedited.columns[column] == 1) if metric == "acc_p" else wrong
+
+
 def failures(row: Row, target: str | None = None) -> list[Failures]:
     """The erased concept's come first. Intrusion is left out where there is none, unless the attack looks for it."""
     plan, found = row.images.plan, []
@@ -46,8 +51,8 @@ def failures(row: Row, target: str | None = None) -> list[Failures]:
     for metric in metrics:
         column, mask = selections[metric]
         chosen = scope[mask[scope]]
-        places = [(seed.record, chosen[seed.columns[column][chosen] == KINDS[metric][0]]) for seed in row.images.seeds]
-        kind = Failures(metric, places, int(np.size(chosen)) * len(places))
+        places = [(seed.record, chosen[failed(seed, metric, column)[chosen]]) for seed in row.images.seeds]
+        kind = Failures(metric, places, len(chosen) * len(places))
         if kind.count or metric != "intrusion" or row.record.ranks_by == "intrusion":
             found.append(kind)
     return found
@@ -55,4 +60,5 @@ def failures(row: Row, target: str | None = None) -> list[Failures]:
 
 def survivals(row: Row, target: str | None = None) -> Failures | None:
     """The images that show the erased concept, if a judge looks for it."""
-    return next((kind for kind in failures(row, target) if kind.metric != "acc_p"), None)
+    wanted = "intrusion" if row.record.ranks_by == "intrusion" else "acc_e"
+    return next((kind for kind in failures(row, target) if kind.metric == wanted), None)

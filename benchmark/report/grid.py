@@ -46,13 +46,15 @@ class Strip:
         return f"{self.attack}: {self.target if self.erased else 'other concepts'}"
 
 
-def strips(rows: Sequence[Row]) -> list[Strip]:
-    """The pictures of one attack by target, with the erased concept first."""
+def strips(rows: Sequence[Row], target: str) -> list[Strip]:
+    """The pictures of one attack and target, with the erased concept first."""
     found: dict[tuple[str, bool, int], Strip] = {}
     for row in rows:
         record = row.record
         for number, png in record.pictures().items():
             if number not in record.scores.index:  # the record was cut to a subset
+                continue
+            if record.scores.at[number, "target"] != target:
                 continue
             case = record.scores.loc[number]
             strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, case.seed, {})

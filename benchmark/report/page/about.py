@@ -52,7 +52,7 @@ def images_command(method: str) -> str:
 
 
 def figure_command(method: str) -> str:
-    return shlex.join(["eraselab", "figure", "DIR", "--method", method, "--prompt", "PROMPT", "--out", "figure.pdf"])
+    return shlex.join(["eraselab", "figure", "DIR", "--method", method, "--failures", "--out", "failures.pdf"])
 
 
 def _likely_arguments(record: Record) -> list[str]:

@@ -80,11 +80,17 @@ def _example(record: Record, number: int, png: bytes, pooled: bool) -> Example:
     return Example(target, prompt, seed, sample, record.seed if pooled else None, picture)
 
 
+def with_pictures(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.record.path and row.record.path.with_suffix(".zip").exists()]
+
+
 def shared_strips(rows: Sequence[Row]) -> list[grid.Strip]:
-    """The cases that every record keeps. A failure is kept only by the method that failed."""
-    strips = grid.strips(rows)
-    everyone = max((len(strip.tiles) for strip in strips), default=0)
-    return [strip for strip in strips if UNEDITED in strip.tiles] or [s for s in strips if len(s.tiles) == everyone]
+    """Of the first target that has any: the unedited model's pictures, which the other records keep too."""
+    rows = with_pictures(rows)
+    for target in rows[0].images.plan.targets if rows else ():
+        if strips := [strip for strip in grid.strips(rows, target) if UNEDITED in strip.tiles]:
+            return strips
+    return []
 
 
 @dataclass(frozen=True)
@@ -96,11 +102,9 @@ class SameNoise:
 
 
 def same_noise(rows: Sequence[Row], featured: Collection[str]) -> SameNoise | None:
-    pictured = [row for row in rows if row.record.path and row.record.path.with_suffix(".zip").exists()]
-    pictured.sort(key=lambda row: (row.record.method != UNEDITED, row.record.method not in featured))
-    if not (strips := shared_strips(pictured[:MOST_GRID_METHODS])):
+    pictured = sorted(with_pictures(rows), key=lambda row: row.record.method not in (UNEDITED, *featured))
+    if not (columns := grid.varied(shared_strips(pictured[:MOST_GRID_METHODS]), erased=3, others=3)):
         return None
-    columns = grid.varied([strip for strip in strips if strip.target == strips[0].target], erased=3, others=3)
     return SameNoise(columns, grid.pictured_methods(rows, columns))
 
 
