@@ -13,10 +13,11 @@ import eraselab
         ("clip", ["sandbox", "bare cosine"], "clip_model", "sandbox"),
     ],
 )
-def test_every_table_names_them(small, tmp_path, capsys, judge, words, column, value):
+def test_every_table_names_them(small, tmp_path, capsys, monkeypatch, judge, words, column, value):
+    monkeypatch.setenv("COLUMNS", "400")
     eraselab.run(small, methods="none", judges=judge, limit=3, out=tmp_path, show=True)
-    headings = capsys.readouterr().out.partition("─")[0].partition(")")[2]  # between the caption and the rule
-    assert all(word in headings for word in words)
+    legend = capsys.readouterr().out.partition("The attack is")[2]
+    assert all(word in legend for word in words)
     for name in ("leaderboard.md", "leaderboard.tex", "report.html"):
         assert ", ".join(words) in (tmp_path / name).read_text()
     for name in ("leaderboard.csv", "by_concept.csv"):

@@ -130,7 +130,7 @@ def test_the_pictures_do_not_grow_with_the_rows(tmp_path, monkeypatch):
 
 def test_a_record_keeps_failures_beside_the_shared_cases():
     cats, dogs = ([Case(i, f"a {name}", i, name) for i in range(20)] for name in ("cat", "dog"))
-    shown = with_failures(cats[:4], [*cats[10:], cats[3], *dogs], Target(("cat",)))
+    shown = with_failures(cats[:4], [*cats[10:], cats[3], *dogs], Target("cat", ("cat",)))
     assert shown == [*cats[:4], *cats[10:13], *dogs[:2]]
 
 

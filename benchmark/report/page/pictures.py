@@ -111,8 +111,5 @@ def same_noise(rows: Sequence[Row], featured: Collection[str]) -> SameNoise | No
 def data_url(image: Image.Image) -> str:
     image, file = image.convert("RGB"), io.BytesIO()
     image.thumbnail((grid.SIDE, grid.SIDE))
-    if max(image.size) < grid.SIDE:
-        image.save(file, "webp", lossless=True, quality=0, method=1)  # more effort takes a second, and saves a tenth
-    else:
-        image.save(file, "webp", quality=80, method=1)
-    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
+    image.save(file, "jpeg", quality=85, subsampling=0)  # WebP is a little smaller, and far slower
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemBytecodeCache, PackageLoader, StrictUndefined
 
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.measure import Row
@@ -37,6 +37,7 @@ def page(sections: Sequence[Section], sensitive: bool) -> str:
     """If any row is `sensitive`, the page has no picture and no prompt."""
     templates = Environment(
         loader=PackageLoader("eraselab.report.page"),
+        bytecode_cache=FileSystemBytecodeCache(),  # compiling the templates takes longer than filling them in
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
