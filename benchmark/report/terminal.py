@@ -93,6 +93,8 @@ def _attacks(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns,
     }
     scores = {attack: [_score(column.get(m)) for m in methods] for attack, column in matrix.columns.items()}
     legend = ["Scores: 100 is all erased and all else kept. kept: retention. [95% interval]."]
+    if any("-" in texts for texts in scores.values()):
+        legend.append("- marks a row without a score.")
     if len(_fitting(front | scores, room)) == len(front | scores):
         return front | scores, legend
     columns = _fitting(front | {f"#{i}": texts for i, texts in enumerate(scores.values(), 1)}, room, gap=1)
