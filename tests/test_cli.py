@@ -105,10 +105,10 @@ def test_a_failed_method_exits_with_3_and_shows_why(command, small):
     assert code == 3 and "[red]oops" in out and Path("runs/small/leaderboard.csv").exists()
 
 
-@pytest.mark.parametrize("words", [("run", "--debug"), ("--debug", "run")])
-def test_debug_shows_the_traceback_before_or_after_run(command, monkeypatch, words):
-    monkeypatch.setattr(eraselab, "run", lambda *_, **__: 1 / 0)
-    assert "Traceback" in command(*words)[2] and "Traceback" not in command("run")[2]
+@pytest.mark.parametrize("line", ["run --debug", "--debug run"])
+def test_debug_shows_the_traceback_before_or_after_run(command, monkeypatch, line):
+    monkeypatch.setattr("eraselab.run", lambda *_, **__: 1 / 0)
+    assert "Traceback" in command(line)[2] and "Traceback" not in command("run")[2]
 
 
 def test_option_values_take_the_type_of_their_argument():
