@@ -1,6 +1,6 @@
 """A run's cases for every target and attack, and which of their images stay on disk. `plan` reads it too."""
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +17,7 @@ ROOM_PIXELS = 64 * 512**2
 # Pixels times steps from which compiling repays itself on a GPU. On a CPU it is a loss: see docs/performance.md.
 COMPILE_FROM = 1500 * 30 * 512**2
 THUMBNAIL = 192  # pixels
+SHOWN_SURVIVALS, SHOWN_MISSES = 4, 2  # the failures of each target that a record has pictures of, if there are so many
 Work = dict[Target, dict[str, list[Case]]]  # target, attack, cases
 
 
@@ -26,8 +27,7 @@ class Keeping:
 
     always: Set[Case]
     cases: Set[Case] = frozenset()  # all of them
-    failures: int = 0  # how many of the others, from those that show an `erased` concept or miss another
-    erased: Collection[str] = ()
+    failures: int = 0  # how many of the others, from those that show an erased concept or miss another
 
 
 class Workload:
@@ -148,8 +148,7 @@ class Workload:
         targets = [target] if target else self.targets
         samples = {case for t in targets for case in illustrations(self.cases[t][attack.label], t)} & cases
         reused = set() if not attack.info.as_asked else self.reused(target) & cases
-        erased = [concept for concept in target.concepts if not self.job.shares(concept)] if target else []
-        return Keeping(samples | reused, cases, max(0, room - len(samples)), erased)
+        return Keeping(samples | reused, cases, max(0, room - len(samples)))
 
 
 def worth_compiling(image_steps: int, side: int) -> bool:
@@ -163,3 +162,11 @@ def illustrations(cases: Sequence[Case], target: Target) -> list[Case]:
     near = [case for case in reversed(rest.values()) if case.concept in target.neighbours]
     far = [case for case in reversed(rest.values()) if case.concept not in target.neighbours]
     return erased[:4] + near[:2] + far[:: max(1, len(far) // 4)][:4]
+
+
+def with_failures(shown: Sequence[Case], failed: Sequence[Case], target: Target) -> list[Case]:
+    """The illustrations, which all methods share, and enough of this model's failures to see what goes wrong."""
+    failed = sorted(failed, key=lambda case: (case not in shown, case.sample))
+    survivals = [case for case in failed if case.concept in target.concepts]
+    misses = [case for case in failed if case.concept not in target.concepts]
+    return list(dict.fromkeys([*shown, *survivals[:SHOWN_SURVIVALS], *misses[:SHOWN_MISSES]]))

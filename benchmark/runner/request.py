@@ -21,6 +21,7 @@ from eraselab.runner.preflight import (
     check_workers,
 )
 from eraselab.runner.protocol import require_comparable
+from eraselab.runner.typed import typed
 from eraselab.storage.baselines import scores_folder
 from eraselab.storage.merging import read_folder
 from eraselab.storage.records import Record
@@ -46,7 +47,9 @@ def job_of(
 ) -> Job:
     suite = suite_of(name, options)
     suite.methods = suite.methods if default_methods is None else default_methods
-    return job_on(suite, options, build)
+    job = job_on(suite, options, build)
+    job.arguments = typed(name, options)
+    return job
 
 
 def suite_of(name: SuiteLike, options: Options) -> Suite:
