@@ -15,6 +15,7 @@ from eraselab.metrics.images import UNEDITED, Images
 from eraselab.metrics.measure import Row
 from eraselab.metrics.ranking import Standings
 from eraselab.plugins.options import split_label
+from eraselab.report.failures import failed
 from eraselab.storage.cache import Bucket
 from eraselab.storage.history import current_records
 from eraselab.storage.image_cache import ImageBucket
@@ -103,13 +104,11 @@ class Sheet:
         """By place: the images that count against `acc_e`, `intrusion` or, unless the base model's do, `acc_p`."""
         images, found = self.images, dict[int, str]()
         selections = images.selections() if self.record.method != UNEDITED else {}
-        for metric, value, failure in (("acc_e", 1, FOUND), ("intrusion", 1, UNASKED), ("acc_p", 0, LOST)):
+        for metric, failure in (("acc_e", FOUND), ("intrusion", UNASKED), ("acc_p", LOST)):
             if metric in selections:
                 column, counted = selections[metric]
-                failed = counted & (images.columns[column] == value)
-                if failure == LOST:
-                    failed &= images.plan.unedited.columns[column] == 1
-                found |= {int(place): failure for place in np.flatnonzero(failed) if place not in found}
+                places = np.flatnonzero(counted & failed(images, metric, column))
+                found |= {int(place): failure for place in places if place not in found}
         return found
 
     def shots(self, places: Sequence[int]) -> Iterator[Shot]:
