@@ -13,7 +13,7 @@ from eraselab.types import Case, Target
 
 # A PNG's bytes for each pixel, measured on the sandbox's images and on ten ImageNet photos at 512 px.
 SANDBOX_PNG, PHOTO_PNG = 1.2, 1.63
-RECORD_BYTES, ROW_BYTES, REPORT_BYTES = 10_000, 12, 100_000
+RECORD_BYTES, ROW_BYTES, REPORT_BYTES = 10_000, 12, 1_100_000
 CORE_SECONDS = 11.0  # of one CPU core, for a guided step of Stable Diffusion 1.4 in float32
 STEP_TFLOP = 1.6  # in such a step
 # Seconds on an H100, from docs/performance.md. Until it is compiled, the engine is taken to have stock's pace.

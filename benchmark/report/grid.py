@@ -38,6 +38,7 @@ class Strip:
     erased: bool
     concept: str
     prompt: str
+    seed: int
     tiles: dict[str, Tile]
 
     @property
@@ -45,16 +46,18 @@ class Strip:
         return f"{self.attack}: {self.target if self.erased else 'other concepts'}"
 
 
-def strips(rows: Sequence[Row]) -> list[Strip]:
-    """The pictures of one attack by target, with the erased concept first."""
+def strips(rows: Sequence[Row], target: str) -> list[Strip]:
+    """The pictures of one attack and target, with the erased concept first."""
     found: dict[tuple[str, bool, int], Strip] = {}
     for row in rows:
         record = row.record
         for number, png in record.pictures().items():
             if number not in record.scores.index:  # the record was cut to a subset
                 continue
+            if record.scores.at[number, "target"] != target:
+                continue
             case = record.scores.loc[number]
-            strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, {})
+            strip = Strip(record.attack, case.target, bool(case.erased), case.concept, case.prompt, case.seed, {})
             strip = found.setdefault((case.target, not case.erased, case.case), strip)
             image = Image.open(io.BytesIO(png)).convert("RGB")
             image.thumbnail((SIDE, SIDE))
