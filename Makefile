@@ -3,7 +3,7 @@ BIN := .venv/bin
 RESULTS := $(patsubst %/scores,%,$(wildcard results/*/scores))
 SUITES := $(basename $(notdir $(wildcard prompts/sandbox*.toml)))
 
-.PHONY: run test test-slow lint gpu-check wheel-check leaderboard results nightly nightly-scores
+.PHONY: run test test-slow lint docs gpu-check wheel-check leaderboard results nightly nightly-scores
 
 run: .venv/installed
 	$(BIN)/eraselab run
@@ -19,6 +19,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports --no-cache
+
+# The reference pages are written from the code. A broken link or anchor fails the build.
+docs: .venv/installed-dev
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/mkdocs build
 
 # All that only a GPU can show.
 GPU_CHECK ?= runs/gpu-check.csv

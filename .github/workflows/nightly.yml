@@ -14,9 +14,7 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+      - uses: ./.github/actions/setup
       - run: make nightly
       - if: always()
         run: cat runs/nightly/check.md >> "$GITHUB_STEP_SUMMARY"
