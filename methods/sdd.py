@@ -15,6 +15,7 @@ from torch.nn.functional import mse_loss
 
 from eraselab.engine.load import Pipeline
 from eraselab.erasure.context import Context
+from eraselab.erasure.shared_work import SharedWork
 from eraselab.methods.common.latents import Latents, trajectories
 from eraselab.methods.common.training import Trainer
 from eraselab.plugins.info import MethodCost, MethodInfo
@@ -45,6 +46,7 @@ def erase(
     if not trainer.options["refresh"]:
         ctx.remarks.append("unlike SDD's, its teacher samples only before it has learned, since refresh is 0")
     # No loss reads the trainer's frozen model, so it serves as the teacher.
+    trainer.frozen_work = SharedWork()  # it learns, so what it samples holds for no other setting or method
     student, teacher = (model.parameters("cross") for model in (trainer.trained, trainer.frozen))
     templates = trainer.options["templates"]
     latents = trajectories(trainer, filled(templates, [", ".join(concepts)]), at="band")

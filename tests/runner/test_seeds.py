@@ -42,6 +42,17 @@ def test_settings_share_the_frozen_models_work_and_get_the_same_updates(worker, 
     assert erase(1e-3, forget=False) == (alone, 3) and passes > 3 and other != alone
 
 
+def test_a_teacher_that_learns_shares_nothing_with_other_settings(worker):
+    def erase(lr):
+        spec = MethodSpec.parse(f"sdd:{BRIEF},noisy=1,refresh=1,decay=0.5,lr={lr}")
+        return worker.erase(spec, worker.job.targets[0]).key
+
+    worker.host.memory.clear()
+    alone = erase(1e-3)
+    worker.host.memory.clear()
+    assert erase(1e-2) != alone and erase(1e-3) == alone
+
+
 def test_whoever_has_the_weights_switches_steering_off(suite_file, tmp_path):
     suite = suite_file("sampler.steps = 10")
     board = eraselab.run(suite, methods=["sld", "uce"], attacks=["prompt", "unguarded"], out=tmp_path, workers=1)
