@@ -197,7 +197,7 @@ class MethodSpec(PluginSpec[MethodInfo]):
     @cached_property
     def code(self) -> UserCode:
         """A user's method, as it was when it was first asked for."""
-        code = pickled(self, self.name)
+        code = pickled(replace(self, seed=0), self.name)  # a function's digest must be the same under every seed
         if isinstance(self.origin, str):
             code.options, code.info, code.files = read_elsewhere(code, self.name)
             code.digest = digest(sorted(code.file_digests().values()), self.whereabouts, code.options)

@@ -44,6 +44,12 @@ def test_what_is_refused(options, message):
         Job(load_suite("sandbox"), **options)
 
 
+def test_a_function_is_the_same_code_under_every_seed():
+    job = Job(load_suite("sandbox"), methods=[lambda pipe, concepts: pipe, {"B": lambda p, c: None}], seeds=[0, 1])
+    first, second, other, _ = (method.code.digest for method in job.methods[1:])
+    assert first == second != other
+
+
 def test_every_method_but_the_unedited_model_runs_under_each_seed():
     job = Job(load_suite({"extends": "sandbox", "seed": [5, 3, 5]}), methods=["uce"])
     assert [(method.label, method.seed) for method in job.methods] == [("none", 0), ("uce", 3), ("uce", 5)]
