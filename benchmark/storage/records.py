@@ -136,7 +136,8 @@ class Record:
     def recipe(self) -> str:
         """Records of one name with equal recipes differ only in their seeds, and are pooled into one row."""
         known = self.provenance
-        return digest(known.get("code") or known.get("source"), known.get("options"), known.get("inputs"))
+        code = known.get("code") or known.get("source")
+        return digest(code, known.get("options"), known.get("inputs"), bool(self.last_turns))
 
     @property
     def header(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import hashlib
 import subprocess
 import sys
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -117,3 +118,10 @@ terminal.show_check(eraselab.check(sys.argv[1], sys.argv[1]))
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True)
+
+
+def test_a_seed_that_erased_in_turn_is_not_pooled_with_one_that_did_not(tmp_path):
+    at_once = replace(record("mine", 0), models={"cat": "a"})
+    in_turn = replace(at_once, models={"cat": "b"}, seed=1, last_turns={"cat": "cat"})
+    board = leaderboard(save(tmp_path, record("none"), at_once, in_turn))
+    assert list(board.seeds) == [1, 1, 1]
