@@ -162,6 +162,10 @@ class MethodSpec(PluginSpec[MethodInfo]):
 
         def shared(*, in_turn: bool = False) -> None: ...
 
+        if isinstance(wanted, str) and settings:  # a name does not take the suite's table away from a method
+            label, (method_name, text) = wanted.strip(), split_label(wanted)
+            unnamed = with_options(method_name, {key: x for key, x in parse_options(text).items() if key != "name"})
+            settings = settings | {label: settings.get(unnamed, {}) | settings.get(label, {})}
         spec = super().parse(wanted, settings)
         own = {name: value for name, value in spec.given.items() if name not in ("in_turn", "name")}
         in_turn = checked_options(shared, {"in_turn": spec.given.get("in_turn", False)}, spec.name)["in_turn"]

@@ -27,6 +27,11 @@ def test_a_name_labels_the_row_and_never_reaches_the_method():
     assert labels({"A": "uce:lam=0.1|1", "B": lambda pipe, concepts: pipe}) == ["A:lam=0.1", "A:lam=1", "B"]
 
 
+def test_a_named_method_keeps_the_suites_table_for_its_options():
+    (row,) = MethodSpec.rows("uce:name=Ours,guide=art", {"uce": {"lam": 1}, "uce:guide=art": {"lam": 7}})
+    assert (row.label, row.options["lam"]) == ("Ours", 7)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
