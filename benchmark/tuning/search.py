@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from eraselab.errors import BadInput
 from eraselab.metrics.measure import Row
-from eraselab.plugins.options import parse_options, split_label
+from eraselab.plugins.options import parse_options, split_label, with_options
 from eraselab.plugins.space import Range, Space, checked_space
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.protocol import method_inputs
@@ -47,6 +47,17 @@ def _with(method: MethodSpec, options: dict[str, Any]) -> MethodSpec:
     return replace(method, given=method.given | options)
 
 
+def _in_a_suite(method: MethodSpec) -> str:
+    """What gives the same row in a suite's `methods`, also if a grid or a dictionary has named it."""
+    if not isinstance(method.origin, str):
+        return ""
+    name, text = split_label(method.written)
+    options = parse_options(text)
+    if method.label in (method.written, options.get("name")):
+        return method.written
+    return with_options(name, options | {"name": method.label.replace(",", ";")})  # a comma could begin an option
+
+
 @dataclass
 class OpenTrial:
     """A trial under way, which takes the development concepts one after another."""
@@ -58,8 +69,8 @@ class OpenTrial:
 
     @classmethod
     def of(cls, method: MethodSpec, search: str, options: dict[str, Any], earlier: list[Trial]) -> Self:
-        number, written = len(earlier) + 1, method.written if isinstance(method.origin, str) else ""
-        trial = Trial(method.label, number, "stopped", 0, 0, 0, [], options, written, search)
+        number = len(earlier) + 1
+        trial = Trial(method.label, number, "stopped", 0, 0, 0, [], options, _in_a_suite(method), search)
         rivals = [each for each in earlier if each.status == "complete"]
         return cls(replace(_with(method, options), label=f"{method.label}, trial {number}"), trial, rivals)
 

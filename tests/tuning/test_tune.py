@@ -1,5 +1,6 @@
 import math
 import tomllib
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -8,12 +9,13 @@ from hypothesis import strategies as st
 
 import eraselab
 from eraselab import BadInput, Range
-from eraselab.plugins.spec import built_in
+from eraselab.plugins.spec import MethodSpec, built_in
 from eraselab.suites.job import Job
 from eraselab.suites.schema import load_suite, suite_names
+from eraselab.tuning.best import write_best
 from eraselab.tuning.development import development_job
 from eraselab.tuning.proposals import SPREAD_TRIALS, propose
-from eraselab.tuning.search import check_space, space_of
+from eraselab.tuning.search import OpenTrial, check_space, space_of
 from eraselab.tuning.trials import Trial, best, read_trials, write_trials
 
 SPACE = {"lr": Range(1e-6, 1e-1, log=True), "rank": Range(1, 5), "kind": ["a", "b"]}
@@ -116,3 +118,14 @@ def test_it_finds_the_setting_that_erases_resumes_and_writes_a_suite_that_gives_
     only = {"extends": tuned, "score_only": ["bus"]}
     board = eraselab.run(only, concepts="wolf", out=tmp_path / "run").set_index("method")
     assert board.loc["time", "score"] == pytest.approx(best(read_trials(tmp_path / "once")).objective, abs=0.01)
+
+
+def test_the_best_suite_keeps_the_names_of_a_grid_and_of_a_dictionary(tmp_path):
+    rows = [*MethodSpec.rows("uce:name=G,guide=art|dog,erase_scale=1|2"), *MethodSpec.rows({"Mine": "uce"})]
+    trials = [
+        replace(OpenTrial.of(row, "s", {"lam": lam}, []).trial, status="complete") for lam, row in enumerate(rows, 1)
+    ]
+    write_best({"extends": "sandbox"}, trials, {}, tmp_path)
+    tuned = Job(load_suite(tmp_path / "best.toml")).methods[1:]
+    assert [method.options["lam"] for method in tuned] == [1, 2, 3, 4, 5]
+    assert [method.label for method in tuned][::4] == ["G:guide=art;erase_scale=1", "Mine"]
