@@ -72,7 +72,10 @@ class OpenTrial:
         number = len(earlier) + 1
         trial = Trial(method.label, number, "stopped", 0, 0, 0, [], options, _in_a_suite(method), search)
         rivals = [each for each in earlier if each.status == "complete"]
-        return cls(replace(_with(method, options), label=f"{method.label}, trial {number}"), trial, rivals)
+        tried = replace(_with(method, options), label=f"{method.label}, trial {number}")
+        if tried.source() != method.source():  # each trial reads a user's files afresh
+            raise BadInput(f"{method.name} has changed since tuning began; the same command starts a new search")
+        return cls(tried, trial, rivals)
 
     def add(self, rows: list[Row], left: int) -> bool:
         """Take in a concept's rows, with `left` concepts to come. Returns whether the trial goes on."""

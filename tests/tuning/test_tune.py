@@ -129,3 +129,13 @@ def test_the_best_suite_keeps_the_names_of_a_grid_and_of_a_dictionary(tmp_path):
     tuned = Job(load_suite(tmp_path / "best.toml")).methods[1:]
     assert [method.options["lam"] for method in tuned] == [1, 2, 3, 4, 5]
     assert [method.label for method in tuned][::4] == ["G:guide=art;erase_scale=1", "Mine"]
+
+
+@pytest.mark.slow
+def test_a_file_that_changes_during_a_search_adds_no_trial_to_it(tmp_path):
+    (file := tmp_path / "my.py").write_text("def erase(pipe, concepts, strength=1): ...")
+    method = MethodSpec.parse(str(file))
+    assert OpenTrial.of(method, "s", {"strength": 2}, []).method.options == {"strength": 2}
+    file.write_text("def erase(pipe, concepts, strength=1): return pipe")
+    with pytest.raises(BadInput, match="has changed since tuning began"):
+        OpenTrial.of(method, "s", {"strength": 3}, [])
