@@ -24,7 +24,8 @@ def development_job(suite: Suite, options: Options) -> Job:
     concepts = job_on(suite, options).concepts
     erased = {concept for target in concepts.targets for concept in target.concepts}
     # A suite that erases nothing by itself has no targets to protect.
-    targets = job_on(suite, options | {"concepts": None}).targets if suite.erase or suite.draws else []
+    own = job_on(suite, options | {"concepts": None}) if suite.erase or suite.draws else None
+    targets = own.targets if own else []
     reserved = concepts.held_out | {concepts.match(concept) for target in targets for concept in target.concepts}
     if shared := reserved & {*erased, *(_meant(concepts.synonyms, concept) for concept in erased)}:
         raise BadInput(f"{suite.name} scores methods on {min(shared)!r}, so none may be tuned on it")
@@ -34,7 +35,9 @@ def development_job(suite: Suite, options: Options) -> Job:
     held_out = rest[: min(len(concepts.held_out), len(rest) // 2)]
     scored = held_out or [*rest, *sorted(erased)]
     changes = {"held_out": sorted({*reserved, *held_out}), "score_only": scored, "nearest": None}
-    return job_on(suite.model_copy(update=changes), options)
+    # Its targets may be all that makes a suite sensitive, and its prompts stay when others take their place.
+    sensitive = {"sensitive": True} if own and own.sensitive else {}
+    return job_on(suite.model_copy(update=changes | sensitive), options)
 
 
 def _meant(synonyms: dict[str, list[str]], name: str) -> str:
