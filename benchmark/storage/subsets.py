@@ -156,5 +156,5 @@ def _cut(theirs: Record, ours: Record) -> Record:
         costs=of_targets(theirs.costs),
         set_scores=of_targets(theirs.set_scores) if has_whole_targets else {},
         remarks=[*theirs.remarks, remark] if len(scores) < len(theirs.scores) else theirs.remarks,
-        promise=ours.promise,
+        promise="",  # its own was of another sample, and ours may have grown without regard to this row
     )

@@ -42,6 +42,12 @@ def test_a_baseline_is_ranked_on_the_runs_subset(baseline, tmp_path, step):
     assert "compared on a subset: 54 of its 168" in board.note["uce"] and "ledits" in board.note["uce"]
 
 
+def test_a_samples_promise_does_not_pass_to_the_baseline(baseline, tmp_path):
+    quick = save(tmp_path / "quick", *(part(whole(method), promise="within 3") for method in ("none", "mine")))
+    notes = eraselab.leaderboard(quick, baseline).set_index("method").note
+    assert "within 3" in notes["mine"] and "within 3" not in notes["uce"]
+
+
 def test_a_baseline_is_ranked_under_the_attacks_that_the_runs_have(baseline, tmp_path):
     save(baseline, *(record(method, attack="p4d", targets=("cat", "dog"), others=0) for method in ("none", "uce")))
     one, two = (save(tmp_path / a, whole("none", 1, a), whole("mine", 0, a)) for a in ("prompt", "ledits"))
