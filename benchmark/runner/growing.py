@@ -44,7 +44,9 @@ class Growth:
         self, whole: Workload, facts: Facts, earlier: Iterable[Record], baselines: Iterable[Record], map: Map
     ) -> None:
         """It starts from the sample of the folder's `earlier` rows, which stay ranked if that is still enough."""
-        stored = sizes_of(r for r in earlier if r.protocol.get("sample", {}).get("within") == whole.job.within)
+        alike = [record for record in earlier if record.chosen.get("within") == [str(whole.job.within)]]
+        grew_whole = {record.attack for record in alike} - sizes_of(alike).keys()
+        stored = sizes_of(alike) | {a.label: whole.whole_sizes(a) for a in whole.job.attacks if a.label in grew_whole}
         self._job, self._facts, self._map = whole.job, facts, map
         self._baselines, self._key = runs_in(baselines), one_run_key()
         self._fixed = dict.fromkeys(given := sizes_of(r for run in self._baselines for r in run), "the baseline's own")

@@ -55,7 +55,7 @@ def _record(job: Job, method: MethodSpec, attack: AttackSpec, protocol: RowProto
         never_saw=[job.concepts.spell(concept) for concept in method.info.never_saw],
         held_out=sorted(job.concepts.held_out),
         last_turns={t.name: t.concepts[-1] for t in job.targets if method.in_turn and method.info.role == "erases"},
-        chosen=job.chosen,
+        chosen=job.chosen | ({"within": [str(job.within)]} if job.within else {}),
         sensitive=job.sensitive,
         provenance=provenance,
     )

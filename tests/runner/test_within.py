@@ -83,6 +83,16 @@ def test_a_later_method_joins_the_sample_of_the_earlier_rows(suite_file, tmp_pat
     assert "uce" in set(board.method) and not list(tmp_path.glob("run/**/images/*/*.zip"))
 
 
+@pytest.mark.slow
+def test_earlier_rows_also_stay_if_their_sample_grew_to_the_whole_suite(suite_file, tmp_path, monkeypatch):
+    suite, options = suite_file(LARGER.replace("14", "7")), {"out": tmp_path / "run", "within": 45}
+    with monkeypatch.context() as in_doubt:
+        in_doubt.setattr("eraselab.runner.growing.grown", lambda sizes, whole, found: whole)
+        eraselab.run(suite, methods="uce", **options)
+    board = eraselab.run(suite, methods="none", **options)
+    assert dict(zip(board.method, board.n, strict=True)) == {"uce": 42, "none": 42}
+
+
 def test_plan_gives_the_range():
     options = {"methods": "uce", "attacks": "prompt"}
     fewest, most = eraselab.plan("characters", within=3, **options).attrs["images"]
