@@ -1,5 +1,6 @@
 """Merges runs, and rebuilds every table and the report from their stored scores."""
 
+import re
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from eraselab.storage.merging import merge
 from eraselab.storage.records import Record
 from eraselab.storage.subsets import on_subsets
 from eraselab.utils.files import writing_to
+
+OUR_MARKS = re.compile(r" \((earlier|(seed \d+, )?model \w{6})\)")  # on a name that two models have had
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ def _write(found: list[Record], out: Path, mine: Collection[str] | None, own: Co
 
 def _is_baseline(record: Record) -> bool:
     """Whether the row is of one of our methods, and not of weights or images that the user brought."""
-    name = record.method.partition(":")[0].partition(" (")[0]  # a row with a name of its own is the user's
+    name = OUR_MARKS.sub("", record.method).partition(":")[0]  # a row with a name of its own is the user's
     return name in BUILT_IN["method"] and MethodSpec.parse(name).info.role not in ("loads weights", "reads images")
 
 

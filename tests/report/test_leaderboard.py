@@ -125,3 +125,8 @@ def test_a_seed_that_erased_in_turn_is_not_pooled_with_one_that_did_not(tmp_path
     in_turn = replace(at_once, models={"cat": "b"}, seed=1, last_turns={"cat": "cat"})
     board = leaderboard(save(tmp_path, record("none"), at_once, in_turn))
     assert list(board.seeds) == [1, 1, 1]
+
+
+def test_a_name_that_begins_like_a_built_in_one_counts_as_the_users(tmp_path):
+    leaderboard(save(tmp_path, record("none"), record("uce", 0), record("uce (tuned)", 0.8)))
+    assert "the best baseline, uce" in (tmp_path / "leaderboard.md").read_text()
