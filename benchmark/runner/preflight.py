@@ -72,8 +72,8 @@ def check_classes(job: Job) -> None:
 
 
 def check_workers(workers: int | None, address: str | None) -> None:
-    if workers is not None and workers < 1:
-        raise BadInput(f"there must be at least 1 worker, not {workers}")
+    if workers is not None and not (hasattr(workers, "__index__") and workers >= 1):
+        raise BadInput(f"the workers must be a whole number of at least 1, not {workers!r}")
     if address == "local":
         raise BadInput("for workers on this machine, give --workers without --ray-address")
     if address:

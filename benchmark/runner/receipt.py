@@ -45,7 +45,7 @@ class Receipt:
 
     def records(self) -> set[Path] | None:
         """Where this run's records are, if it has finished before and nothing has changed since."""
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, TypeError):
             inputs, outputs, paths = json.loads(self._path.read_bytes())
             if self._inputs and inputs == self._inputs and outputs == self._outputs(paths):
                 return {self._folder / path for path in paths}

@@ -53,8 +53,8 @@ class Job:
     ) -> None:
         """`reading` may hold `columns` and `about` for the user's prompt file. `wanted` may hold methods, attacks,
         judges, concepts and seeds, each of which replaces the suite's."""
-        if limit is not None and limit < 1:
-            raise BadInput(f"the limit must be at least 1, not {limit}")
+        if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
+            raise BadInput(f"the limit must be a whole number of at least 1, not {limit!r}")
         judges, attacks = wanted.get("judges") or suite.judges, wanted.get("attacks") or suite.attacks
         if not (attacks and judges):
             raise BadInput(f"{suite.name} needs at least one attack and one judge")

@@ -163,6 +163,8 @@ def test_totals_come_first_and_characters_fits_a_small_card_and_disk(monkeypatch
         ({"device": "quantum"}, "cannot use the device"),
         ({"batch_size": 0}, "at least 1"),
         ({"workers": 0}, "at least 1"),
+        ({"workers": "2"}, "a whole number"),
+        ({"limit": 1.5}, "a whole number"),
         ({"attacks": "synonyms", "limit": 0}, "at least 1"),
     ],
 )

@@ -106,3 +106,9 @@ def test_a_users_code_leaves_no_receipt(small, tmp_path):
 
     receipt_of(small, {"attacks": attack, "out": tmp_path}).write([])
     assert not (tmp_path / "store").exists()
+
+
+def test_a_damaged_receipt_is_no_receipt(small, tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store" / "receipt.json").write_text("0")
+    assert receipt_of(small, {"out": tmp_path}).records() is None
