@@ -37,7 +37,7 @@ from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
 from eraselab.suites.schema import load_suite
 from eraselab.timing.architecture import save_random_stable_diffusion
-from eraselab.timing.gpu_check import METHODS
+from eraselab.timing.sd_check import METHODS
 from eraselab.types import Case
 
 LIMIT = 15e9
