@@ -24,8 +24,7 @@ def development_job(suite: Suite, options: Options) -> Job:
     concepts = job_on(suite, options).concepts
     erased = {concept for target in concepts.targets for concept in target.concepts}
     # A suite that erases nothing by itself has no targets to protect.
-    own = job_on(suite, options | {"concepts": None}) if suite.erase or suite.draws else None
-    targets = own.targets if own else []
+    targets = job_on(suite, options | {"concepts": None}).targets if suite.erase or suite.draws else []
     reserved = concepts.held_out | {concepts.match(concept) for target in targets for concept in target.concepts}
     if shared := reserved & {*erased, *(_meant(concepts.synonyms, concept) for concept in erased)}:
         raise BadInput(f"{suite.name} scores methods on {min(shared)!r}, so none may be tuned on it")
@@ -35,9 +34,9 @@ def development_job(suite: Suite, options: Options) -> Job:
     held_out = rest[: min(len(concepts.held_out), len(rest) // 2)]
     scored = held_out or [*rest, *sorted(erased)]
     changes = {"held_out": sorted({*reserved, *held_out}), "score_only": scored, "nearest": None}
-    # Its targets may be all that makes a suite sensitive, and its prompts stay when others take their place.
-    sensitive = {"sensitive": True} if own and own.sensitive else {}
-    return job_on(suite.model_copy(update=changes | sensitive), options)
+    # A target that the suite does not list must be known in order to be held out, and may make the job sensitive.
+    listing = {"concepts": [*suite.concepts, *sorted(reserved - set(concepts.names))]}
+    return job_on(suite.model_copy(update=changes | listing), options)
 
 
 def _meant(synonyms: dict[str, list[str]], name: str) -> str:

@@ -141,8 +141,9 @@ def test_a_file_that_changes_during_a_search_adds_no_trial_to_it(tmp_path):
         OpenTrial.of(method, "s", {"strength": 3}, [])
 
 
-def test_a_suite_that_is_sensitive_by_its_target_stays_so_on_other_concepts(suite_file, tmp_path):
+def test_an_unlisted_target_is_held_out_and_keeps_tuning_sensitive(suite_file, tmp_path):
     (tmp_path / "prompts.csv").write_text("prompt\na flame\na flame at night\n")
     suite = load_suite(suite_file("erase = ['nudity']\ngeneration = [{ file = 'prompts.csv' }]"))
     assert Job(suite).sensitive and not Job(suite, concepts=["wolf"]).sensitive
-    assert development_job(suite, {"concepts": "wolf"}).sensitive
+    job = development_job(suite, {"concepts": "wolf"})
+    assert job.sensitive and job.concepts.candidates(job.targets[0]) == ["fox", "bus"]
