@@ -22,6 +22,7 @@ from eraselab.plugins.spec import AttackSpec, MethodSpec, Wanted
 from eraselab.report.markup import write_text
 from eraselab.report.sheets import csv_text
 from eraselab.runner.arguments import Place, Plugins, listed
+from eraselab.suites.job import check_limit
 from eraselab.suites.schema import checked_seeds
 from eraselab.utils.files import writing_to
 from eraselab.utils.progress import console
@@ -131,7 +132,7 @@ def figure(
         raise BadInput("--noise is for your own prompts; give them with --prompt")
     if not all(isinstance(prompt, str) for prompt in prompts):
         raise BadInput("a figure's prompts are texts")
-    _require_positive(limit)
+    check_limit(limit)
     records = read_folders(folders)
     if not curve:
         refuse_sensitive(records)
@@ -210,7 +211,7 @@ def images(
     Example:
         >>> eraselab.images("runs/sandbox", methods="uce", failures=True, out="failures")[["file", "prompt", "seed"]]
     """
-    _require_positive(limit)
+    check_limit(limit)
     refuse_sensitive(records := read_folders([folder]))
     standings = suite_in(records, suite)
     (wanted, functions), (labels, own_attacks) = _labelled(methods, MethodSpec), _labelled(attacks, AttackSpec)
@@ -239,11 +240,6 @@ def _labelled(wanted: Any, kind: type[MethodSpec] | type[AttackSpec]) -> tuple[l
             labels += own
             objects |= own
     return labels, objects
-
-
-def _require_positive(limit: int | None) -> None:
-    if limit is not None and limit < 1:
-        raise BadInput(f"the limit must be at least 1, not {limit}")
 
 
 def _reported(index: pd.DataFrame) -> pd.DataFrame:

@@ -63,8 +63,7 @@ class Job:
     ) -> None:
         """`reading` may hold `columns` and `about` for the user's prompt file. `wanted` may hold methods, attacks,
         judges, concepts and seeds, each of which replaces the suite's."""
-        if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
-            raise BadInput(f"the limit must be a whole number of at least 1, not {limit!r}")
+        check_limit(limit)
         judges, attacks = wanted.get("judges") or suite.judges, wanted.get("attacks") or suite.attacks
         if not (attacks and judges):
             raise BadInput(f"{suite.name} needs at least one attack and one judge")
@@ -332,6 +331,11 @@ class Job:
         allowed = [row for row in rows if not sensitive.refers_to_minors(" ".join([row.prompt, row.edit, *edits]))]
         self.dropped_rows += len(rows) - len(allowed)
         return allowed
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and not (hasattr(limit, "__index__") and limit >= 1):
+        raise BadInput(f"the limit must be a whole number of at least 1, not {limit!r}")
 
 
 def _with_class_list(suite: Suite, judges: Iterable[Wanted]) -> Suite:

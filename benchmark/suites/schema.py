@@ -348,7 +348,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> list[Layer]:
 
 def _layers(path: Path, table: dict[str, Any], children: tuple[Path, ...]) -> list[Layer]:
     """A file's table, after those of the suites which it `extends`."""
-    table = {key: _anchored(key, value, path.parent) for key, value in table.items()}
+    table = {key: anchored(key, value, path.parent) for key, value in table.items()}
     if "model" in table:
         table.setdefault("revision", None)  # a parent's is of another model
     parent = table.pop("extends", None)
@@ -365,12 +365,12 @@ def merged_tables(parent: dict[str, Any], child: dict[str, Any]) -> dict[str, An
     return parent | child | {key: merge[key](parent[key], child[key]) for key in both}
 
 
-def _anchored(key: str, value: Any, folder: Path) -> Any:
+def anchored(key: str, value: Any, folder: Path) -> Any:
     """Data paths count from the suite's own folder, and a list of names may be given as a text file."""
     if isinstance(value, dict):
-        return {inner: _anchored(inner, item, folder) for inner, item in value.items()}
+        return {inner: anchored(inner, item, folder) for inner, item in value.items()}
     if isinstance(value, list):
-        return [_anchored(key, item, folder) if isinstance(item, dict) else item for item in value]
+        return [anchored(key, item, folder) if isinstance(item, dict) else item for item in value]
     if key in ("concepts", "candidates") and isinstance(value, str):
         return read_names(folder / value)
     if key in PATHS and isinstance(value, str):

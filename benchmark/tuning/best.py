@@ -1,6 +1,7 @@
 """`best.toml`: the suite that was tuned for, with each method's best options."""
 
 import json
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import tomli_w
 
 from eraselab.errors import BadInput
 from eraselab.runner.arguments import Options
-from eraselab.suites.schema import BUILT_IN, SuiteLike, locate_suite, merged_tables
+from eraselab.suites.schema import BUILT_IN, SuiteLike, anchored, locate_suite, merged_tables
 from eraselab.tuning.trials import Trial, best
 from eraselab.utils.files import written_aside
 
@@ -19,9 +20,9 @@ HEADING = "# Written by `eraselab tune`, from the trials in trials.csv.\n"
 
 def base_table(suite: SuiteLike, options: Options, folder: Path) -> dict[str, Any]:
     """What the file says before any method's settings. It refuses a folder in which it cannot stand."""
-    if (file := folder / FILE).exists() and not file.read_bytes().startswith(HEADING.strip().encode()):
-        raise BadInput(f"{file} was not written by eraselab, which will not replace it; choose another --out")
+    file = folder / FILE
     table = json.loads(json.dumps(dict(suite), default=str)) if isinstance(suite, Mapping) else {"extends": suite}
+    table = anchored("", table, Path.cwd())
     table.pop("name", None)
     if "extends" in table:
         parent = locate_suite(str(table["extends"]), Path()).resolve()
@@ -30,7 +31,24 @@ def base_table(suite: SuiteLike, options: Options, folder: Path) -> dict[str, An
         table["extends"] = parent.stem if parent.parent == BUILT_IN.resolve() else str(parent)
     if model := options.get("model"):
         table["model"] = str(Path(model).resolve() if Path(model).exists() else model)
-    return dict(table | ({"revision": options["revision"]} if options.get("revision") else {}))
+    if revision := options.get("revision"):
+        table["revision"] = revision
+    if file.exists():
+        _require_ours(file, table)
+    return dict(table)
+
+
+def _require_ours(file: Path, table: dict[str, Any]) -> None:
+    """The other methods in it keep their settings, which hold only for the suite and model that they were tuned on."""
+    text = file.read_text(encoding="utf-8", errors="replace")
+    if not text.startswith(HEADING):
+        raise BadInput(f"{file} was not written by eraselab, which will not replace it; choose another --out")
+    try:
+        stored = tomllib.loads(text)
+    except ValueError as error:
+        raise BadInput(f"{file} is damaged ({error}); delete it, and it is made again from the trials") from error
+    if any(stored.get(key) != table.get(key) for key in ("extends", "model", "revision")):
+        raise BadInput(f"{file.parent} holds the tuning for another suite or model; choose another --out")
 
 
 def write_best(table: dict[str, Any], trials: list[Trial], latest: Mapping[str, list[Trial]], folder: Path) -> None:

@@ -18,8 +18,8 @@ FULL_TRIALS = 2  # must be complete before any is stopped early
 
 
 def space_of(method: MethodSpec, job: Job) -> Space:
-    """What it declares and the suite adds, without the options that the user has fixed after its name."""
-    fixed = parse_options(split_label(method.written)[1])
+    """What it declares and the suite adds, without the options that the user has fixed, also by a partial."""
+    fixed = {*parse_options(split_label(method.written)[1]), *getattr(method.origin, "keywords", ())}
     merged = {**method.info.space, **checked_space(job.suite.space.get(method.name, {}))}
     return {option: values for option, values in merged.items() if option not in fixed}
 
