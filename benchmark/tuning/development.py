@@ -34,7 +34,9 @@ def development_job(suite: Suite, options: Options) -> Job:
     held_out = rest[: min(len(concepts.held_out), len(rest) // 2)]
     scored = held_out or [*rest, *sorted(erased)]
     changes = {"held_out": sorted({*reserved, *held_out}), "score_only": scored, "nearest": None}
-    return job_on(suite.model_copy(update=changes), options)
+    # A target that the suite does not list must be known in order to be held out, and may make the job sensitive.
+    listing = {"concepts": [*suite.concepts, *sorted(reserved - set(concepts.names))]}
+    return job_on(suite.model_copy(update=changes | listing), options)
 
 
 def _meant(synonyms: dict[str, list[str]], name: str) -> str:

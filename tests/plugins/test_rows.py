@@ -27,6 +27,11 @@ def test_a_name_labels_the_row_and_never_reaches_the_method():
     assert labels({"A": "uce:lam=0.1|1", "B": lambda pipe, concepts: pipe}) == ["A:lam=0.1", "A:lam=1", "B"]
 
 
+def test_a_named_method_keeps_the_suites_table_for_its_options():
+    (row,) = MethodSpec.rows("uce:name=Ours,guide=art", {"uce": {"lam": 1}, "uce:guide=art": {"lam": 7}})
+    assert (row.label, row.options["lam"]) == ("Ours", 7)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -42,6 +47,12 @@ def test_a_name_labels_the_row_and_never_reaches_the_method():
 def test_what_is_refused(options, message):
     with pytest.raises(BadInput, match=message):
         Job(load_suite("sandbox"), **options)
+
+
+def test_a_function_is_the_same_code_under_every_seed():
+    job = Job(load_suite("sandbox"), methods=[lambda pipe, concepts: pipe, {"B": lambda p, c: None}], seeds=[0, 1])
+    first, second, other, _ = (method.code.digest for method in job.methods[1:])
+    assert first == second != other
 
 
 def test_every_method_but_the_unedited_model_runs_under_each_seed():
