@@ -23,7 +23,9 @@ lint: .venv/installed-dev
 # The reference pages are written from the code. A broken link or anchor fails the build.
 docs: .venv/installed-dev
 	$(BIN)/python docs/reference/generate.py
-	$(BIN)/mkdocs build
+	rm -rf build/pages && mkdir -p build/pages
+	tar c *.md LICENSE CITATION.cff docs results/*.csv results/*/*.csv results/*/*.md | tar x -C build/pages
+	$(BIN)/zensical build --clean --strict
 
 # All that only a GPU can show.
 GPU_CHECK ?= runs/gpu-check.csv

@@ -1,25 +1,12 @@
+# The manual's site, which Zensical builds. `make docs` copies the pages to build/pages in the repository's own layout,
+# so that every link is the same on the site as on GitHub.
 site_name: eraselab
 site_description: A benchmark for concept erasure in text-to-image diffusion models
-# .site links to the README, docs/ and results/, so that every link is the same on the site as on GitHub.
-docs_dir: .site
+docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false  # so that the site opens from a folder, with no server
-exclude_docs: |
-  *.py
-  __pycache__/
-  /results/*/*
-  !/results/*/leaderboard.md
-not_in_nav: /results/
-
-strict: true
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 

@@ -115,3 +115,13 @@ def test_the_tutorial_in_full_against_the_shipped_baselines(follow):
 @pytest.mark.parametrize("page", ["quickstart.md", "add-suite.md", "gate.md"])
 def test_a_guide(follow, page):
     assert not any(follow(f"docs/{page}", {}).values())
+
+
+def test_links_to_files_lead_somewhere():
+    """`make docs` checks the links to pages, anchors and pictures, but not those to other files."""
+    links = [
+        page.parent / target
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+        for target in re.findall(r"\]\(([^):#]+)\)", page.read_text())
+    ]
+    assert links and [link for link in links if not link.exists()] == []

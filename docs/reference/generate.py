@@ -35,7 +35,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def code(text: object) -> str:
-    """Inside backticks, GitHub and MkDocs disagree on how a table's cell holds a bar."""
+    """Inside backticks, GitHub and the site disagree on how a table's cell holds a bar."""
     return f"<code>{text}</code>" if "|" in str(text) else f"`{text}`"
 
 
@@ -73,7 +73,7 @@ def command(name: str, found: Any) -> Iterator[str]:
 
 def python() -> Iterator[str]:
     yield "# Python"
-    yield "Everything here is imported from `eraselab`. [Working from Python](../python.md) is the introduction."
+    yield "Everything here is imported from `eraselab`. [Work from Python](../python.md) is the introduction."
     for name in sorted(eraselab.__all__, key=lambda name: (name[0].isupper(), name)):
         found = SOURCE[name]
         yield f"## eraselab.{name}"
@@ -94,7 +94,7 @@ def described(found: Any, text: str | None = None) -> Iterator[str]:
             arguments.append("*")
         if each.kind in stars:
             arguments.append(stars[each.kind] + each.name)
-        elif each.name != "self":
+        elif each.name not in ("self", "cls"):
             arguments.append(each.name if each.default is None else f"{each.name}={each.default}")
     if arguments or found.is_function:
         yield f"```python\n{found.name}({', '.join(arguments)})\n```"
