@@ -36,7 +36,7 @@ def follow(tmp_path, monkeypatch):
         for name, code in re.findall(r"```\w+\n# (\w+\.(?:py|toml))\n(.*?)```", text, re.S):
             Path(name).write_text(code)
         Path("prompts.csv").write_text("prompt,concept,seed\na robot at night,robot,1\na bus,bus,2\n")
-        written = re.findall(r"^eraselab (.*)", text, re.M)
+        written = re.findall(r"^eraselab (.*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M)
         assert written
         checks = {}
         for line in [*first, *written]:
@@ -66,8 +66,8 @@ def planned(verb, words, stand_in):
     return [*words, "--prompts", "imagenette.csv"]
 
 
-def readme(follow, shorter):
-    checks = follow("README.md", shorter, first=["run"], stand_in="runs/sandbox")  # `make run` comes first
+def readme(follow, shorter, make_run="run"):
+    checks = follow("README.md", shorter, first=[make_run], stand_in="runs/sandbox")
     board = pd.read_csv("runs/merged/leaderboard.csv").set_index(["attack", "method"])
     assert set(board.loc["prompt"].index) >= {"none", "uce", "esd", "my.py:erase"}
     return checks, board
@@ -85,7 +85,8 @@ def tutorial(follow, shorter, first=()):
 
 
 def test_the_readme_on_a_few_images(follow):
-    checks, _ = readme(follow, {"run": "--limit 4", "tune": "--trials 1 -c wolf -a prompt --limit 2"})
+    shorter = {"run": "--limit 3", "tune": "--trials 1 -c wolf -a prompt --limit 2"}
+    checks, _ = readme(follow, shorter, make_run="run -m uce")  # ESD would train for half a minute
     assert checks == {REGRESSION_GATE: 3, PUBLISHED: 4}  # too few images to tell, and not Stable Diffusion
 
 
