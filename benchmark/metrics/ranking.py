@@ -149,11 +149,15 @@ def challengers(rows: Sequence[Row], mine: Collection[str]) -> list[Row]:
     return [row for row in ranked if row.record.method != UNEDITED][:1]
 
 
+def best_rival(rows: Sequence[Row], mine: Collection[str]) -> Row | None:
+    """The row that the challengers are compared with."""
+    ours = {*mine, *(row.record.method for row in challengers(rows, mine))}
+    return next((row for row in rows if row.rank and row.record.method not in ours), None)
+
+
 def verdicts(rows: Sequence[Row], mine: Collection[str]) -> list[str]:
     """Whether each challenger beats the best of the others."""
-    chosen = challengers(rows, mine)
-    ours = {*mine, *(row.record.method for row in chosen)}
-    rival = next((row for row in rows if row.rank and row.record.method not in ours), None)
+    chosen, rival = challengers(rows, mine), best_rival(rows, mine)
     title = "the best baseline" if _is_mine(rows, mine) else "the best of the rest"
     return [_verdict(row, rival, title) for row in chosen] if rival else []
 

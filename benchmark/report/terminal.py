@@ -21,7 +21,7 @@ from eraselab.report.sheets import all_rows
 from eraselab.report.tables import cell, rank_text
 from eraselab.utils.names import listing
 
-LONGEST_NAME, GAP = 28, 2
+LONGEST_NAME, SHORTEST_HEADING, GAP = 28, 5, 2
 FEWEST_METHODS, OTHER_LINES = 12, 14  # a taller terminal shows more methods
 MOST_PROBLEMS, MOST_REMARKS, MOST_FINDINGS = 8, 2, 40
 COLOURS = {
@@ -84,7 +84,7 @@ def _most_telling(section: Section, count: int) -> list[Row]:
 
 
 def _attacks(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns, list[str]]:
-    """Each method's score under each attack. Where their names do not fit, the attacks get numbers."""
+    """Each method's score under each attack. Names that do not fit are cut short, or else become numbers."""
     methods, matrix = [row.record.method for row in rows], overview.by_attack(section.suite)
     plain = matrix.columns.get(PLAIN_ATTACK, overview.by_method(rows))
     front = {
@@ -97,6 +97,12 @@ def _attacks(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns,
         legend.append("- marks a row without a score.")
     if len(_fitting(front | scores, room)) == len(front | scores):
         return front | scores, legend
+    for width in range(min(max(map(len, scores)), room), SHORTEST_HEADING - 1, -1):
+        short = {attack if len(attack) <= width else f"{attack[: width - 1]}.": attack for attack in scores}
+        columns = front | {heading: scores[attack] for heading, attack in short.items()}
+        if len(_fitting(columns, room, gap=1)) == len(front) + len(scores):  # all fit, and no two are alike
+            cut = [attack for heading, attack in short.items() if heading != attack]
+            return columns, [*legend, f"In full: {', '.join(cut)}."] if cut else legend
     columns = _fitting(front | {f"#{i}": texts for i, texts in enumerate(scores.values(), 1)}, room, gap=1)
     numbers = [heading for heading in columns if heading not in front]
     legend.append(", ".join(f"{number} {attack}" for number, attack in zip(numbers, scores, strict=False)) + ".")
@@ -132,16 +138,23 @@ def _metrics(section: Section, rows: Sequence[Row], room: int) -> tuple[Columns,
 def _notes(section: Section) -> list[str]:
     """Whatever failed, and what is to be known of the methods with a verdict. leaderboard.md has every note."""
     featured = {verdict.method for verdict in section.verdicts}
-    problems: dict[str, dict[str, None]] = {}
-    remarks: dict[str, dict[str, None]] = {}
+    problems: dict[str, list[Row]] = {}
+    remarks: dict[str, list[Row]] = {}
     for row in all_rows([section.suite]):
         if row.status in ("failed", "incomplete"):
-            problems.setdefault(row.notes[0], {})[row.record.method] = None
+            problems.setdefault(row.notes[0], []).append(row)
         elif row.record.method in featured or row.status == "n/a":
             for note in row.notes:
-                remarks.setdefault(note, {})[row.record.method] = None
+                remarks.setdefault(note, []).append(row)
     shown = [*list(problems.items())[:MOST_PROBLEMS], *list(remarks.items())[:MOST_REMARKS]]
-    return [f"{listing(list(methods), 4)}: {note}" for note, methods in shown]
+    return [f"{_whose(rows, len(section.suite.attacks))}: {note}" for note, rows in shown]
+
+
+def _whose(rows: Sequence[Row], attack_count: int) -> str:
+    """The rows' methods, and their attacks unless those are all that the suite has."""
+    methods = list(dict.fromkeys(row.record.method for row in rows))
+    attacks = list(dict.fromkeys(row.record.attack for row in rows))
+    return listing(methods, 4) + (f" under {listing(attacks, 3)}" if len(attacks) < attack_count else "")
 
 
 def _width(heading: str, texts: Sequence[str]) -> int:

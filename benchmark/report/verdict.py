@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eraselab.metrics.images import UNEDITED
 from eraselab.metrics.measure import PLAIN_ATTACK, Row
-from eraselab.metrics.ranking import Standings, challengers, outcome, verdicts
+from eraselab.metrics.ranking import Standings, best_rival, challengers, outcome, verdicts
 from eraselab.report.failures import survivals
 from eraselab.report.overview import by_method, ranking
 from eraselab.utils.names import listing
@@ -17,7 +17,7 @@ class Verdict:
 
     method: str
     headline: str
-    standing: str  # its score, and how it fares against all the others
+    standing: str  # its score, and how it fares against those that the headline does not name
     evidence: str  # how often the concept came back
     weakest: str  # the attack under which it scores lowest
 
@@ -27,8 +27,9 @@ def verdicts_on(suite: Standings, mine: Collection[str]) -> list[Verdict]:
     rows = ranking(suite)
     chosen, compared = challengers(rows, mine), verdicts(rows, mine)
     headlines = compared or [f"{row.record.method} has no ranked baseline to be compared with." for row in chosen]
+    named = best_rival(rows, mine)
     return [
-        Verdict(row.record.method, headline, _standing(suite, row), _evidence(suite, row), _weakest(suite, row))
+        Verdict(row.record.method, headline, _standing(suite, row, named), _evidence(suite, row), _weakest(suite, row))
         for row, headline in zip(chosen, headlines, strict=True)
     ]
 
@@ -46,8 +47,9 @@ def unranked(suite: Standings, mine: Collection[str]) -> list[str]:
     return [f"No verdict on {listing(methods)}: {reason}." for reason, methods in reasons.items()]
 
 
-def _standing(suite: Standings, row: Row) -> str:
-    rivals = [each for each in ranking(suite) if each.rank and each is not row and each.record.method != UNEDITED]
+def _standing(suite: Standings, row: Row, named: Row | None) -> str:
+    left_out = {UNEDITED, row.record.method, (named or row).record.method}
+    rivals = [each for each in ranking(suite) if each.rank and each.record.method not in left_out]
     groups: dict[int, list[str]] = {}
     for rival in rivals:
         groups.setdefault(outcome(row, rival), []).append(rival.record.method)
