@@ -177,7 +177,7 @@ class Suite(Table):
     """
 
     name: str
-    """A file's own name takes the place of this key, so only a dictionary in Python needs it."""
+    """What tables and captions call the suite. Without this key it is the file's name, and it is never inherited."""
     description: str = ""
     """The line that `eraselab list suites` shows."""
     model: str = PAPERS_MODEL
@@ -306,18 +306,19 @@ def suite_names() -> list[str]:
 
 
 def load_suite(suite: SuiteLike, model: str | None = None, revision: str | None = None) -> Suite:
-    """On its own model or another. A dictionary may have a `name`, which a file has by itself."""
+    """On its own model or another."""
     if isinstance(suite, Mapping):
         path = Path(f"{slug(str(suite.get('name', 'suite')))}.toml")
         layers = _layers(path, json.loads(json.dumps(dict(suite), default=str)), ())
     else:
         path = locate_suite(str(suite), Path())
         layers = _read(path, ())
+    name = slug(str(given)) if (given := layers[-1][1].get("name")) else path.stem
     chosen = {"model": model, "revision": revision} if model else {"revision": revision} if revision else {}
     table, remark = _for_model(layers, chosen)
     try:
         table = merged_tables(tomllib.loads(PUBLIC_LISTS.read_text(encoding="utf-8")), table)
-        loaded = Suite.model_validate({**table, "name": path.stem})
+        loaded = Suite.model_validate({**table, "name": name})
         loaded._is_built_in, loaded._remark = path.parent == BUILT_IN, remark
         loaded._users_tables = [own for file, own in layers if file.parent != BUILT_IN]
         loaded._family = family = family_of(loaded.model, loaded.revision)

@@ -18,12 +18,12 @@ FILE = "best.toml"
 HEADING = "# Written by `eraselab tune`, from the trials in trials.csv.\n"
 
 
-def base_table(suite: SuiteLike, options: Options, folder: Path) -> dict[str, Any]:
+def base_table(suite: SuiteLike, name: str, options: Options, folder: Path) -> dict[str, Any]:
     """What the file says before any method's settings. It refuses a folder in which it cannot stand."""
     file = folder / FILE
     table = json.loads(json.dumps(dict(suite), default=str)) if isinstance(suite, Mapping) else {"extends": suite}
     table = anchored("", table, Path.cwd())
-    table.pop("name", None)
+    table["name"] = name
     if "extends" in table:
         parent = locate_suite(str(table["extends"]), Path()).resolve()
         if parent == file:

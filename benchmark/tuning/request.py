@@ -33,7 +33,7 @@ def tune(suite: SuiteLike, trials: int, folder: Path, options: TuneOptions) -> p
     check_job(job, options)
     check_classes(job)
     check_folder(folder)
-    table = base_table(suite, options, folder)
+    table = base_table(suite, job.suite.name, options, folder)
     read_trials(folder)
     check_device(options)
     require_gpu_for_days(Plan(job), options)

@@ -142,6 +142,13 @@ def test_a_right_set_up_agrees_under_any_names(tmp_path, capsys):
     assert not ElementTree.parse(tmp_path / "check.xml").findall(".//failure")
 
 
+def test_a_tuned_method_is_not_the_papers_although_its_suite_has_that_name(tmp_path):
+    run = imagenette(suite="imagenette")
+    run[1].provenance["options"] = {"lam": 0.125}
+    findings = checked(tmp_path, run).query("method == 'uce'")
+    assert set(findings.finding) == {"skipped"} and findings.note.str.contains("lam = 0.125").all()
+
+
 def test_every_class_counts_equally_and_a_shared_image_once(tmp_path):
     (none,) = imagenette(limit=205, methods=["none"])
     by_class = none.scores.groupby(["erased", "concept", "target"]).found.mean()

@@ -196,3 +196,10 @@ def test_a_public_prompt_file_is_downloaded_once_by_checksum(suite_file, tmp_pat
 def test_a_held_out_concept_is_never_on_the_keep_list():
     job = Job(load_suite({"extends": "sandbox", "keep": ["wolf", "Bus"], "held_out": ["bus"]}))
     assert job.targets[0].keep == ("wolf",)
+
+
+def test_a_file_may_take_a_built_in_suites_name_but_is_not_that_suite_and_does_not_pass_the_name_on(tmp_path):
+    (file := tmp_path / "best.toml").write_text("extends = 'sandbox'\nname = 'sandbox'")
+    (child := tmp_path / "child.toml").write_text("extends = 'best.toml'")
+    assert (load_suite(file).name, load_suite(file).is_built_in) == ("sandbox", False)
+    assert load_suite(child).name == "child"

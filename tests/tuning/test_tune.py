@@ -117,6 +117,7 @@ def test_it_finds_the_setting_that_erases_resumes_and_writes_a_suite_that_gives_
     assert tomllib.loads(tuned.read_text())["method"] == {"time": {"lam": 0.1}}
     with pytest.raises(BadInput, match="another suite or model"):
         eraselab.tune("sandbox", methods="time", out=tmp_path / "once")
+    assert load_suite(tuned).name == load_suite(suite).name
     only = {"extends": tuned, "score_only": ["bus"]}
     board = eraselab.run(only, concepts="wolf", out=tmp_path / "run").set_index("method")
     assert board.loc["time", "score"] == pytest.approx(best(read_trials(tmp_path / "once")).objective, abs=0.01)
