@@ -67,7 +67,8 @@ def comparison(
     called = display_names(names, known)
     series = [_series(each, name, shown, called) for each, own in zip(rankings, metrics, strict=True) for name in own]
     caption = _caption(suite, rankings, series)
-    return Comparison(suite.suite, caption, {m: called.get(m, m) for m in shown}, series, _notes(rankings, shown))
+    notes = _seeds(suite, shown) | _notes(suite, rankings, shown)
+    return Comparison(suite.suite, caption, {m: called.get(m, m) for m in shown}, series, notes)
 
 
 def _metrics(rankings: Sequence[Ranking], wanted: Sequence[str]) -> list[list[str]]:
@@ -136,12 +137,27 @@ def _caption(suite: Standings, rankings: Sequence[Ranking], series: Sequence[Ser
     return ". ".join(parts) + "."
 
 
-def _notes(rankings: Sequence[Ranking], methods: Sequence[str]) -> dict[str, list[str]]:
+def _rows_of(suite: Standings, method: str) -> list[Row]:
+    return [row for rows in suite.attacks.values() for row in rows if row.record.method == method]
+
+
+def _seeds(suite: Standings, methods: Sequence[str]) -> dict[str, list[str]]:
+    """A note for each number of seeds above one."""
+    notes: dict[str, list[str]] = {}
+    for method in methods:
+        counts = sorted({len(row.by_seed) for row in _rows_of(suite, method)})
+        if method != UNEDITED and counts[-1] > 1:
+            notes.setdefault(f"pooled over {' or '.join(map(str, counts))} seeds", []).append(method)
+    return notes
+
+
+def _notes(suite: Standings, rankings: Sequence[Ranking], methods: Sequence[str]) -> dict[str, list[str]]:
     """What the leaderboard says of these rows. A note that holds under only some attacks names them."""
     notes: dict[str, list[str]] = {}
     for method in methods:
         rows = {each.title: each.rows[method] for each in rankings if method in each.rows}
         for note in dict.fromkeys(note for row in rows.values() for note in row.notes):
             under = [title for title, row in rows.items() if note in row.notes]
-            notes.setdefault(note + (f" ({listing(under)})" if len(under) < len(rows) else ""), []).append(method)
+            is_general = len(under) == len(rows) or all(note in row.notes for row in _rows_of(suite, method))
+            notes.setdefault(note if is_general else f"{note} ({listing(under)})", []).append(method)
     return notes

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -135,3 +136,20 @@ def test_a_grids_rows_are_one_line_of_the_curve(tmp_path):
     line = points.query("line == 'g'")
     assert line["method"].tolist() == ["g:lr=1", "g:lr=2", "g:lr=3"] and line["erasure"].iloc[-1] == 100
     assert points["line"].nunique() == 3
+
+
+def test_the_caption_counts_seeds_and_names_no_attack_for_a_note_that_holds_under_all(tmp_path):
+    made = [
+        replace(record(method, survives, attack=attack), seed=seed, remarks=remarks)
+        for method, survives, seeds, remarks in [
+            ("none", 1, 1, []),
+            ("mine", 0.1, 3, ["a remark"]),
+            ("uce", 0.2, 1, []),
+        ]
+        for attack in ("prompt", "edit")
+        for seed in range(seeds)
+    ]
+    eraselab.table(save(tmp_path / "run", *made), out=tmp_path / "table.md")
+    text = (tmp_path / "table.md").read_text()
+    assert "mine: pooled over 3 seeds" in text and text.count("pooled") == 1
+    assert "mine: a remark" in text and "a remark (" not in text
