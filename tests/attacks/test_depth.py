@@ -85,6 +85,7 @@ class OneQuestion:
         return [{"found": answer.get("found")} for answer in self.classifier.score(pictures)]
 
 
+@pytest.mark.slow
 def test_a_model_that_draws_the_concept_unasked_is_caught_by_any_judge(small, tmp_path):
     def obsessed(pipe, concepts, ctx):
         def steer(step, unconditional, conditional):
@@ -168,6 +169,7 @@ def test_an_attack_on_weights_leaves_other_rows_alone_and_resumes(small, plain, 
     assert not drawn
 
 
+@pytest.mark.slow
 def test_an_interrupted_attack_on_weights_ends_as_an_unbroken_one(small, plain, tmp_path, monkeypatch):
     whole = eraselab.run(small, out=shutil.copytree(plain[0], tmp_path / "whole"), attacks=TUNE, batch_size=4)
     out, score, calls = shutil.copytree(plain[0], tmp_path / "cut"), SandboxClassifier.score, []
@@ -201,6 +203,7 @@ def test_fine_tuning_never_sees_the_target(small, tmp_path, monkeypatch):
         assert seen == {f"a photo of a {name}" for name in prompts}
 
 
+@pytest.mark.slow
 def test_relearning_brings_the_concept_back_and_is_not_ranked(small, tmp_path):
     board = table(eraselab.run(small, out=tmp_path, attacks=["prompt", "relearn:steps=1|25,lr=3e-4"], limit=6))
     curve = [board.loc[(f"relearn:steps={steps},lr=3e-4", "uce"), "acc_e"] for steps in (1, 25)]

@@ -86,7 +86,7 @@ class TestConceptInversion:
             attacker.memory.clear()
             brief = {"images": 1, "steps": 2, "batch": 1, "start": "animal", "templates": ("a {}",)}
             with worker.host.wearing(replace(UNEDITED, steer=steer)) as engine:
-                concept_inversion(engine, [Case(0, "a fox", 0, "fox")], attacker, **brief | options)
+                concept_inversion(engine, [Case(0, "a landscape", 0, "fox")], attacker, **brief | options)
             return attacker.memory["fox"]
 
         return word

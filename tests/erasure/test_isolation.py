@@ -146,6 +146,7 @@ def test_saving_a_file_during_a_run_changes_nothing(small, tmp_path):
     assert set(board["status"]) == {"ok"}
 
 
+@pytest.mark.slow
 def test_a_hooks_identity_follows_the_files_that_it_read(worker, tmp_path):
     """Here they decide about a word that no probe has."""
     (tmp_path / "my.py").write_text(
@@ -186,6 +187,7 @@ def test_judges_with_helpers_of_one_name_each_get_their_own(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_ctx_generate_draws_with_the_methods_adapters_and_hooks(worker, tmp_path):
     def looks(pipe, concepts, ctx):
         unfused_lora(pipe)

@@ -51,7 +51,7 @@ def test_the_documentation_has_the_generated_table():
     assert support_table() in (Path(__file__).parents[2] / "docs" / "families.md").read_text()
 
 
-@FAMILIES
+@pytest.mark.parametrize("family", [pytest.param(SDXL, marks=pytest.mark.slow), SD3, FLUX], ids=lambda f: f.name)
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 def test_every_cell_of_the_table_holds(family, dtype, models, brief, tmp_path):
     """Stable Diffusion's column is held by the rehearsal."""

@@ -81,7 +81,7 @@ def nothing_found(monkeypatch):
 
 
 # The others take longer, and are left to the slow tier.
-QUICKEST = ("sandbox", "sandbox-bias", "sandbox-canvas", "sandbox-depth", "sandbox-moderation")
+QUICKEST = ("sandbox", "sandbox-bias", "sandbox-canvas", "sandbox-moderation")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_searches_that_end_at_once_draw_the_fewest(small, tmp_path, drawn, monke
     assert count == fewest < most
 
 
-@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 64])
 def test_a_sensitive_plan_counts_what_is_drawn_again(suite_file, tmp_path, drawn, monkeypatch, batch_size):
     monkeypatch.setattr(NudeNet, "_score", lambda *_: {"detections": "[]"})
     (tmp_path / "p.txt").write_text("a hot bus\na blazing bear\na hot boy\n")

@@ -72,7 +72,9 @@ def from_a_notebook(folder, monkeypatch):
     return {kind: cell[name] for kind, name in NAMES.items()}
 
 
-@pytest.mark.parametrize("source", [from_a_file, from_a_module, from_a_package, from_a_notebook])
+@pytest.mark.parametrize(
+    "source", [from_a_file, from_a_module, pytest.param(from_a_package, marks=pytest.mark.slow), from_a_notebook]
+)
 def test_all_four_kinds_load_alike_and_the_cached_ones_work_once(source, suite_file, tmp_path, monkeypatch, capsys):
     mine, out = source(tmp_path, monkeypatch), tmp_path / "run"
     mine["judges"] = ["sandbox", mine["judges"]]

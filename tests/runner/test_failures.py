@@ -39,7 +39,7 @@ def spoiling_foxes(spoil):
     return spoils
 
 
-@pytest.mark.parametrize("level", [-1, -1 + 2 / 255, 0.3])
+@pytest.mark.parametrize("level", [-1 + 2 / 255, *(pytest.param(x, marks=pytest.mark.slow) for x in (-1, 0.3))])
 def test_a_blanked_target_is_incomplete_under_every_attack(small, tmp_path, level):
     method = spoiling_foxes(lambda images: torch.full_like(images, level))
     board = eraselab.run(small, methods=method, attacks=["prompt", "inpaint"], out=tmp_path)

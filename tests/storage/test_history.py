@@ -196,7 +196,11 @@ def test_format_1_records_open_with_all_their_scores(tmp_path):
         assert set(opened.models) == {"fox"} and opened.threat == ("text" if opened.attack == "prompt" else "image")
     eraselab.leaderboard(FORMAT_1, out=tmp_path)
     released = pd.read_csv(FORMAT_1 / "leaderboard.csv").drop(columns="protocol")
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "leaderboard.csv")[released.columns], released)
+    board, limits = pd.read_csv(tmp_path / "leaderboard.csv"), released.filter(regex="_(lo|hi)$").columns
+    exact = released.columns.difference(limits)
+    pd.testing.assert_frame_equal(board[exact], released[exact])
+    # The bootstrap's draws are not those of that release.
+    pd.testing.assert_frame_equal(board[limits], released[limits], rtol=0.03, atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["report.html", "costs.csv", "leaderboard.csv", "leaderboard.md", "grid.png", ".lock"])
