@@ -317,7 +317,7 @@ def test_a_shortened_run_shows_the_figures_without_a_verdict(tmp_path):
     run = imagenette(targets=["tench"])
     for each in run:
         each.protocol["sampler"]["steps"] = 2
-    (table,) = rebuild(read_folder(save(tmp_path, *run)), tmp_path).published
+    table = rebuild(read_folder(save(tmp_path, *run)), tmp_path).sections[0].published
     assert [(row[3], row[5]) for row in table.rows] == [("78.4", "not compared"), ("78.2", "not compared")]
     assert table.notes == ["Not compared (none): the sampler has steps = 2, the paper 100."]
 
