@@ -64,6 +64,8 @@ def command(name: str, found: Any) -> Iterator[str]:
         is_argument = option.param_type_name == "argument"
         spellings = [option.name.upper()] if is_argument else [*option.opts, *option.secondary_opts]
         default = "required" if option.required else "" if option.default in (None, False) else code(option.default)
+        if isinstance(option.show_default, str):  # in words, as for a path that depends on the machine
+            default = option.show_default
         rows.append((", ".join(map(code, spellings)), default, option.help or ""))
     if rows:
         yield table(["Argument or option", "Default", "Meaning"], rows)
