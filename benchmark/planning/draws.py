@@ -123,6 +123,16 @@ def edit_steps(job: Job, method: MethodSpec, target: Target, model: ModelSize) -
     return examples * (1 + GRADIENT_STEP) + cost.images * job.suite.sampler.steps
 
 
+def attack_steps(job: Job, target: Target) -> float:
+    """The most that the attacks on one erased model spend on gradients, in the same unit."""
+    costs = [
+        attack.info.cost(AttackUse(attack.options, job.cases(attack, target), job.suite.sampler.steps))
+        for attack in job.attacks
+        if attack.info.cost and not job.why_not(attack)
+    ]
+    return GRADIENT_STEP * sum(cost.gradients for cost in costs)
+
+
 def method_cost(job: Job, method: MethodSpec, target: Target, model: ModelSize) -> MethodCost:
     """Nothing, for a method that loads its result or does not say."""
     if job.why_not(method) or not (method.is_cached and method.info.cost):

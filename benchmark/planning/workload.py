@@ -92,12 +92,12 @@ class Workload:
         def size(attack: AttackSpec, side: int) -> int:
             assert self.job.within
             sides = [self._in_order(attack, target)[side] for target in self.targets]
-            images = enough(list(map(len, sides)), self.job.within, 0.5 if self._trains_first(attack) else rate)
+            images = enough(list(map(len, sides)), self.job.within, 0.5 if self.trains_first(attack) else rate)
             return max(images, *(len({case.concept for case in cases}) for cases in sides))
 
         return {attack.label: (size(attack, 0), size(attack, 1)) for attack in self.job.attacks}
 
-    def _trains_first(self, attack: AttackSpec) -> bool:
+    def trains_first(self, attack: AttackSpec) -> bool:
         if attack.changes_weights or not attack.info.cost:
             return attack.changes_weights
         first, steps = self._whole[self.targets[0]][attack.label][:1], self.job.suite.sampler.steps

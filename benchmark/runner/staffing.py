@@ -8,7 +8,7 @@ import torch
 
 from eraselab.models.size import SD14, ModelSize, model_size
 from eraselab.planning.downloads import downloads_for
-from eraselab.planning.draws import edit_steps
+from eraselab.planning.draws import attack_steps, edit_steps
 from eraselab.planning.estimates import CORE_SECONDS
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.arguments import RunOptions
@@ -45,14 +45,15 @@ def workers_for(setup: Setup, options: RunOptions, most: int = sys.maxsize) -> I
 
 
 def processes_that_pay(setup: Setup) -> int:
-    """Training makes poor use of several threads, so edits gain by running side by side. Drawing alone does not."""
+    """Gradients make poor use of several threads, so edits and searches gain by running side by side."""
     job, cores = setup.job, torch.get_num_threads()
     # A judge or an attack that the caller handed over as an object would act on a copy of itself.
     if cores == 1 or not all(isinstance(spec.origin, str) for specs in (job.attacks, job.judges) for spec in specs):
         return 1
     size = model_size(job.suite.model, job.suite.revision)
     a_step = size.effort(job.suite.sampler.size or size.side) * CORE_SECONDS
-    edits = [(method, edit_steps(job, method, target, size)) for method, target in _edits_to_make(setup)]
+    attacking = attack_steps(job, job.targets[0])
+    edits = [(method, edit_steps(job, method, target, size) + attacking) for method, target in _edits_to_make(setup)]
     if not (long := [(method, steps) for method, steps in edits if steps * a_step >= WORTH_A_PROCESS]):
         return 1
     if size.width >= SD14.width:  # threads serve it better, so a worker that runs out of edits would lose the gain
@@ -70,7 +71,7 @@ def _edits_to_make(setup: Setup) -> list[tuple[MethodSpec, Target]]:
     made = {(r.method, r.seed, r.provenance.get("inputs"), t) for r in records for t, key in r.models.items() if key}
     return [
         (method, target)
-        for method in job.methods
+        for method in job.methods[1:]
         for inputs in [method_inputs(job, method) if made and method.is_cached else ""]
         for target in job.targets
         if (method.label, method.seed, inputs, target.name) not in made

@@ -221,7 +221,7 @@ class Worker:
             model = self.erase(method, target) if target else UNEDITED
             for attack in self.job.attacks:
                 # Each part would have to train for itself, and a user's attack works afresh in each process.
-                if attack.changes_weights or not attack.is_built_in:
+                if self.workload.trains_first(attack) or not attack.is_built_in:
                     continue
                 cases = self.workload.cases_of(attack, target)
                 share = cases[len(cases) * part // parts : len(cases) * (part + 1) // parts]

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import eraselab
+from eraselab.planning.workload import Workload
 from eraselab.runner import staffing
 from eraselab.runner.pool import Pool
 from eraselab.runner.worker import Setup, Worker
@@ -65,6 +66,7 @@ class Noting(Pool):
         (8, 64, {"methods": ["esd:lr=1e-3|1e-4"], "concepts": list(load_suite("sandbox").concepts[:9])}, 8),
         (8, 7, {"methods": ["esd"], "seeds": list(range(9))}, 2),
         (8, 64, {"methods": ["uce", "time", "sld"]}, 1),
+        (8, 64, {"methods": ["uce", "time"], "attacks": ["concept-inversion"]}, 2),
         (8, 64, {"methods": ["esd:steps=2", "ace:steps=2,gamma_images=1,neighbours=1"]}, 1),
     ],
 )
@@ -125,3 +127,11 @@ def test_a_broken_run_keeps_finished_rows_and_leaves_no_process(small, tmp_path,
     assert run.returncode == (130 if how == "interrupt" else 3) and "Traceback" not in errors
     assert ("a worker died" in errors) == (how != "interrupt") and record.exists()
     assert all(p.status() == psutil.STATUS_ZOMBIE for p in psutil.wait_procs(started, timeout=3)[1])
+
+
+def test_a_word_is_not_learnt_again_for_each_part_of_a_models_images(small, tmp_path, drawn):
+    job = Job(load_suite(small), attacks=["concept-inversion"])
+    worker = Worker(Setup(job, tmp_path))
+    worker.begin(Workload(job, job.targets, worker.host.size, references=False))
+    worker.store_scores(job.methods[1], job.targets[0], 0, 2)
+    assert not drawn
