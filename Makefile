@@ -48,7 +48,7 @@ wheel-check: .venv/installed
 leaderboard: .venv/installed
 	for folder in $(RESULTS); do $(BIN)/eraselab leaderboard $$folder > /dev/null || exit; done
 
-# Measure the committed scores again: about an hour and a half on two cores.
+# Measure the committed scores again, which takes hours on two cores.
 results: .venv/installed
 	for suite in $(SUITES); do $(BIN)/eraselab run $$suite --out results/$$suite || exit; done
 	$(MAKE) nightly-scores NIGHTLY=results/nightly

@@ -14,6 +14,9 @@ import pandas as pd
 import pytest
 
 from eraselab import cli
+from eraselab.report.summary import compact_tables
+from eraselab.storage.merging import read_folder
+from eraselab.tuning.trials import best, read_trials
 
 ROOT = Path(__file__).parents[1]
 REAL_SUITES = ("imagenette", "characters", "tuned-characters/best.toml")
@@ -126,3 +129,12 @@ def test_links_to_files_lead_somewhere():
         for target in re.findall(r"\]\(([^):#]+)\)", page.read_text())
     ]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_readmes_ranking_follows_from_the_committed_scores_and_trials():
+    assert compact_tables(ROOT / "results/sandbox-robustness").strip() in (ROOT / "README.md").read_text()
+    trials = read_trials(ROOT / "results/tuning")
+    for record in read_folder(ROOT / "results/sandbox-robustness"):
+        if record.attack == "prompt" and record.method not in ("none", "retrained"):
+            own = [trial for trial in trials if trial.method == record.method]
+            assert len(own) == 10 and best(own).options.items() <= record.provenance["options"].items()
