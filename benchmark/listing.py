@@ -11,7 +11,7 @@ from eraselab.metrics.catalogue import METRICS
 from eraselab.plugins.built_in import locations
 from eraselab.plugins.options import SUPPLIED
 from eraselab.plugins.spec import SPECS, PluginSpec
-from eraselab.suites.schema import load_suite, suite_names
+from eraselab.suites.loading import load_suite, suite_names
 
 KINDS = ("methods", "attacks", "judges", "metrics", "suites")
 

@@ -5,7 +5,7 @@ from eraselab.engine.engine import Engine
 from eraselab.erasure.erased_model import UNEDITED
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 from .narrow import save_narrow_model
 

@@ -1,6 +1,6 @@
 """The papers' suites with their methods' settings intact, and small stand-ins for all that they download or need."""
 
-from eraselab.suites.schema import load_suite, suite_names
+from eraselab.suites.loading import load_suite, suite_names
 
 PAPER_SUITES = [name for name in suite_names() if not name.startswith("sandbox")]
 NEED_USERS_FILES = ["fine-grained-cub", "fine-grained-flowers", "unlearn-canvas", "unlearn-canvas-objects"]

@@ -11,7 +11,7 @@ from eraselab.planning.downloads import fetch_downloads, job_to_fetch
 from eraselab.runner.arguments import Options, Place, RunOptions, TuneOptions, listed, verb
 from eraselab.runner.request import check_device, metrics_of, plan_of
 from eraselab.runner.whole_run import finished_run
-from eraselab.suites.schema import SuiteLike
+from eraselab.suites.loading import SuiteLike
 
 
 @verb

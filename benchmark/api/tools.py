@@ -16,7 +16,7 @@ from eraselab.runner.arguments import Options, Place, listed, verb
 from eraselab.runner.request import check_device, check_job, job_of, require_gpu_for_days, setup_of
 from eraselab.storage.case_folders import file_name, model_of_images
 from eraselab.suites.job import Job
-from eraselab.suites.schema import SuiteLike, load_suite
+from eraselab.suites.loading import SuiteLike, load_suite
 from eraselab.utils.progress import console
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from eraselab.plugins.spec import UNEDITED_METHOD, AttackSpec, MethodSpec, Wante
 from eraselab.storage.origins import Origin, Request, run_folder
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Sampler, load_suite, restored_suite, suite_names
+from eraselab.suites.loading import load_suite, restored_suite, suite_names
+from eraselab.suites.schema import Sampler
 
 
 @dataclass(frozen=True)

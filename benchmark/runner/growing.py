@@ -1,12 +1,14 @@
 """`--within`: a sample that grows in rounds, alike for all methods, until every row is close to the whole suite's."""
 
-import pickle
+import io
 import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from eraselab.erasure.erased_model import ErasedModel
 from eraselab.metrics.precision import Shortfall, grown, shortfalls
@@ -163,10 +165,11 @@ def _visit(
         nonlocal is_last
         waiting, name = _waiting(worker, this.key), digest(method.label, method.seed, target.name)
         if stored := waiting.get(name):
-            return pickle.loads(stored)  # this run wrote it, under a key that nobody could know before
+            return ErasedModel(**torch.load(io.BytesIO(stored), weights_only=True))
         model = worker.erase(method, target)
         if model.is_only_weights and not (method.is_built_in or method.is_cached):
-            waiting.put({name: pickle.dumps(model)})
+            torch.save(vars(model), file := io.BytesIO())
+            waiting.put({name: file.getvalue()})
         # A process cannot wait: one for each target would hold as many copies of the model.
         if is_last := bool(model.process) or not (method.is_cached or model.is_only_weights or model.folder):
             worker.workload = worker.workload.sampled(this.last_chance)

@@ -26,7 +26,8 @@ from eraselab.storage.baselines import scores_folder
 from eraselab.storage.merging import read_folder
 from eraselab.storage.records import Record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Suite, SuiteLike, load_suite
+from eraselab.suites.loading import SuiteLike, load_suite
+from eraselab.suites.schema import Suite
 from eraselab.suites.sides import remarks_on_prompts
 from eraselab.types import DTYPES
 from eraselab.utils.files import slug

@@ -5,7 +5,7 @@ from pathlib import Path
 from eraselab import results
 from eraselab.errors import BadInput
 from eraselab.storage.records import record_paths
-from eraselab.suites.schema import suite_names
+from eraselab.suites.loading import suite_names
 
 SHIPPED = Path(results.__file__).parent
 

@@ -26,8 +26,9 @@ from eraselab.suites.cases import (
 )
 from eraselab.suites.concepts import Concepts
 from eraselab.suites.lists import CANDIDATES, entries, list_options, lists_used, local_file, with_lists
+from eraselab.suites.loading import load_suite
 from eraselab.suites.prompt_files import PromptFile, read_prompts
-from eraselab.suites.schema import PromptSet, Settings, Suite, checked_seeds, load_suite
+from eraselab.suites.schema import PromptSet, Settings, Suite, checked_seeds
 from eraselab.types import Case, Target
 from eraselab.utils.class_names import ClassNames
 from eraselab.utils.files import file_digest

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from eraselab.suites.schema import BUILT_IN, read_names
+from eraselab.suites.loading import BUILT_IN, read_names
 from eraselab.utils.files import digest
 
 DROPPED = "a sensitive run: no image is written, and {} prompt row(s) about minors are dropped"

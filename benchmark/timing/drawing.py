@@ -11,7 +11,7 @@ from eraselab.engine.engine import finite
 from eraselab.erasure.erased_model import UNEDITED
 from eraselab.plugins.spec import AttackSpec, built_in
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing import stock
 from eraselab.timing.race import PLAINLY, Lap, Race, apart
 from eraselab.types import Case, Pixels, batches

@@ -17,7 +17,7 @@ from eraselab.erasure.erasing import apply_here
 from eraselab.plugins.spec import MethodSpec
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing.check_rows import Row, attempt, near, peak, timed
 from eraselab.timing.large_architectures import in_bfloat16, write_index
 from eraselab.utils.devices import release_memory

@@ -19,7 +19,7 @@ import torch
 from eraselab.errors import EraselabError
 from eraselab.models.files import where
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing import stock_run
 from eraselab.timing.race import Lap, Race, apart
 from eraselab.timing.training import RATES, esd_grid

@@ -22,7 +22,8 @@ from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.spec import AttackSpec, MethodSpec, built_in
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Neighbourhood, Sampler, load_suite
+from eraselab.suites.loading import load_suite
+from eraselab.suites.schema import Neighbourhood, Sampler
 from eraselab.suites.support import unmet
 from eraselab.timing import stock
 from eraselab.timing.architecture import save_random_stable_diffusion

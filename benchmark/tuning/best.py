@@ -10,7 +10,7 @@ import tomli_w
 
 from eraselab.errors import BadInput
 from eraselab.runner.arguments import Options
-from eraselab.suites.schema import BUILT_IN, SuiteLike, anchored, locate_suite, merged_tables
+from eraselab.suites.loading import BUILT_IN, SuiteLike, anchored, locate_suite, merged_tables
 from eraselab.tuning.trials import Trial, best
 from eraselab.utils.files import written_aside
 

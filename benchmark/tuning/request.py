@@ -13,7 +13,7 @@ from eraselab.runner.arguments import TuneOptions
 from eraselab.runner.preflight import check_cases, check_classes, check_folder, check_workers
 from eraselab.runner.request import check_device, check_job, require_gpu_for_days, setup_of, suite_of
 from eraselab.suites.job import Job
-from eraselab.suites.schema import SuiteLike
+from eraselab.suites.loading import SuiteLike
 from eraselab.tuning.best import base_table, write_best
 from eraselab.tuning.development import development_job
 from eraselab.tuning.search import check_space, space_of

@@ -22,8 +22,8 @@ LIBRARIES = {
 BYSTANDERS = {
     "engine.identity", "engine.load", "errors", "judges.weights", "models.files", "models.size", "planning.workload",
     "plugins.info", "plugins.space", "plugins.spec", "runner.protocol", "storage.cache", "storage.image_cache",
-    "storage.records", "suites.job", "suites.schema", "utils.devices", "utils.downloads", "utils.progress",
-    "utils.versions",
+    "storage.records", "suites.job", "suites.loading", "suites.schema", "utils.devices", "utils.downloads",
+    "utils.progress", "utils.versions",
 }  # fmt: skip
 
 

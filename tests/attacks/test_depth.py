@@ -17,7 +17,7 @@ from eraselab.engine.noise import generator_for
 from eraselab.methods.common.training import Trainer
 from eraselab.sandbox.judge import SandboxClassifier
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.types import Case
 
 from ..made_up_runs import record, save

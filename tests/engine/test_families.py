@@ -25,7 +25,8 @@ from eraselab.engine.weights import lent, networks, plus_low_rank, weights_of
 from eraselab.errors import BadInput
 from eraselab.models.families import FLUX, SCHNELL, SD, SD3, SDXL, family_of
 from eraselab.models.files import BUNDLED
-from eraselab.suites.schema import Sampler, load_suite
+from eraselab.suites.loading import load_suite
+from eraselab.suites.schema import Sampler
 from eraselab.timing.large_architectures import in_bfloat16, write_index
 from eraselab.types import Case
 

@@ -9,7 +9,7 @@ from eraselab.engine.backbones import backbone_of
 from eraselab.plugins.built_in import BUILT_IN
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing.architecture import save_random_stable_diffusion
 
 from ..tiny import tiny_pipeline

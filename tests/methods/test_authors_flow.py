@@ -12,7 +12,8 @@ from eraselab.methods.common.latents import beginnings
 from eraselab.methods.common.training import Trainer
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import Sampler, load_suite
+from eraselab.suites.loading import load_suite
+from eraselab.suites.schema import Sampler
 from eraselab.types import Case
 
 from ..tiny import tiny_pipeline

@@ -25,7 +25,7 @@ from eraselab.judges.weights import weights_digest
 from eraselab.models.files import WEIGHTS, model_folder
 from eraselab.planning.downloads import Download, check_judge_files, downloads_for, fetch_downloads, job_to_fetch
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.utils import progress
 from eraselab.utils.downloads import TorchFile
 
@@ -212,7 +212,7 @@ def test_the_defaults_have_sizes_without_the_network_or_torch(hub, tmp_path):
     code = """
 import sys
 from eraselab.planning.downloads import Job, downloads_for
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 job = Job(load_suite("fine-grained"), judges=["clip", "lpips", "resnet50", "resnet50-hf", "fid"])
 print([round(download.size / 1e6) for download in downloads_for(job)], {"torch", "diffusers"} & sys.modules.keys())
 """

@@ -21,7 +21,7 @@ from eraselab.plugins.built_in import BUILT_IN
 from eraselab.runner.preflight import check_choices
 from eraselab.sandbox.judge import SandboxClassifier
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite, suite_names
+from eraselab.suites.loading import load_suite, suite_names
 from eraselab.timing.large_architectures import write_index
 
 from ..paper_suites import PAPER_SUITES, with_stand_ins

@@ -5,7 +5,7 @@ import pytest
 from eraselab.errors import BadInput
 from eraselab.plugins.spec import MethodSpec
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 
 def labels(wanted):

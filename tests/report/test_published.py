@@ -22,7 +22,7 @@ from eraselab.report.published.protocol import IMAGENETTE
 from eraselab.report.terminal import show_check
 from eraselab.storage.merging import read_folder
 from eraselab.suites.cases import balanced
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.types import Case
 
 from ..made_up_runs import record, save, wrap

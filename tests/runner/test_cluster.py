@@ -15,7 +15,7 @@ from eraselab.planning.workload import Workload
 from eraselab.runner.cluster import RayWorkers, ray_workers
 from eraselab.runner.worker import Setup
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 DIES_ONCE = """
 import os, pathlib, signal

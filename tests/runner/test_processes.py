@@ -18,7 +18,7 @@ from eraselab.runner import staffing
 from eraselab.runner.pool import Pool
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 MINE = """
 import os, pathlib, time

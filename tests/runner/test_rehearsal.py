@@ -24,7 +24,7 @@ from eraselab.planning.estimates import gpu_gigabytes
 from eraselab.plugins.spec import built_in
 from eraselab.storage.records import BASE_MODEL, read_record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.suites.support import unmet
 from eraselab.timing.architecture import save_random_stable_diffusion
 

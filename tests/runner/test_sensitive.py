@@ -12,7 +12,7 @@ from eraselab.errors import BadInput, NotApplicable
 from eraselab.judges.nudenet import NudeNet
 from eraselab.storage.records import read_record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.suites.sensitive import refers_to_minors
 
 PROMPTS = ["a hot bus", "", "a hot bus", "a blazing\nbear", "a boy with a flame", "a hot car, 12 years old"]

@@ -35,7 +35,7 @@ from eraselab.models.size import SD14
 from eraselab.planning.draws import method_cost
 from eraselab.runner.worker import Setup, Worker
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing.architecture import save_random_stable_diffusion
 from eraselab.timing.sd_check import METHODS
 from eraselab.types import Case

@@ -23,7 +23,7 @@ from eraselab.storage.records import STANDS_FOR, Record
 from eraselab.storage.subsets import runs_in
 from eraselab.suites.cases import sides_in_order
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.types import Case
 
 RESULTS = Path(__file__).parents[2] / "results"

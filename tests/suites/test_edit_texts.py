@@ -7,7 +7,7 @@ from eraselab.engine.engine import Engine
 from eraselab.errors import BadInput
 from eraselab.storage.records import read_record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 TEXTS = ["zq blazing", "zq hot", "zq dangerous", "zq hot", "zq boy with a flame", "zq 12 years old"]
 SUITE = """

@@ -10,7 +10,7 @@ from eraselab.methods import mace
 from eraselab.methods.common.closed_form import Texts, keys_and_values
 from eraselab.storage.records import read_record
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "prompts"
 FROM_FILE = """

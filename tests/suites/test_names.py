@@ -10,7 +10,7 @@ from eraselab.errors import BadInput
 from eraselab.suites import sensitive
 from eraselab.suites.cases import with_synonyms
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.types import Case
 from eraselab.utils.files import digest
 from eraselab.utils.names import Names, words

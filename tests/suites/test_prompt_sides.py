@@ -5,8 +5,8 @@ import pytest
 import eraselab
 from eraselab.errors import BadInput
 from eraselab.suites.job import Job
+from eraselab.suites.loading import load_suite
 from eraselab.suites.prompt_files import read_prompts
-from eraselab.suites.schema import load_suite
 from eraselab.suites.sides import remarks_on_prompts
 from eraselab.utils.concept_paths import find
 

@@ -18,7 +18,7 @@ from eraselab.judges.classifiers import imagenet_classes
 from eraselab.plugins.built_in import BUILT_IN
 from eraselab.runner.preflight import check_choices
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite, suite_names
+from eraselab.suites.loading import load_suite, suite_names
 from eraselab.utils.class_names import ClassNames
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data" / "prompts"

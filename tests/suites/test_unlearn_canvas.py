@@ -15,7 +15,7 @@ import eraselab
 from eraselab.errors import BadInput
 from eraselab.judges import unlearn_canvas
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.types import Picture
 
 STYLES, OBJECTS = unlearn_canvas.classes()

@@ -10,7 +10,7 @@ from eraselab.errors import BadInput, EraselabError
 from eraselab.plugins.spec import AttackSpec
 from eraselab.runner.worker import Setup
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite
+from eraselab.suites.loading import load_suite
 from eraselab.timing import drawing, processes, race, stock, training
 from eraselab.timing.parts import PARTS
 

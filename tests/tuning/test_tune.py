@@ -11,7 +11,7 @@ import eraselab
 from eraselab import BadInput, Range
 from eraselab.plugins.spec import MethodSpec, built_in
 from eraselab.suites.job import Job
-from eraselab.suites.schema import load_suite, suite_names
+from eraselab.suites.loading import load_suite, suite_names
 from eraselab.tuning.best import write_best
 from eraselab.tuning.development import development_job
 from eraselab.tuning.proposals import SPREAD_TRIALS, propose

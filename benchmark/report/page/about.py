@@ -14,7 +14,7 @@ from eraselab.plugins.options import split_label
 from eraselab.plugins.spec import SPECS
 from eraselab.report.sheets import COSTS
 from eraselab.storage.records import Record
-from eraselab.suites.schema import suite_names
+from eraselab.suites.loading import suite_names
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from eraselab.metrics.images import UNEDITED
 from eraselab.plugins.built_in import BUILT_IN
 from eraselab.plugins.spec import MethodSpec
 from eraselab.storage.records import Record
-from eraselab.suites.schema import Suite, load_suite
+from eraselab.suites.loading import load_suite
+from eraselab.suites.schema import Suite
 
 SIZE = 512
 IMAGENETTE = (
